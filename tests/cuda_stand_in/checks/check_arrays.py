@@ -64,6 +64,13 @@ def test_transposed_matmul():
     np.testing.assert_allclose(cp.dot(b.T, a.T).get(), B.T @ A.T, atol=1e-5)
 
 
+def test_tf32_is_off_by_default():
+    with stand_in.counting() as seen:
+        cp.asarray(A) @ cp.asarray(B)
+    assert (seen["matmul"], seen["tf32_matmul"]) == (1, 0)
+    assert stand_in.last_matmul()["math_mode"] == 0
+
+
 def test_fresh_memory_is_nan():
     with cp.cuda.using_allocator(None):
         assert np.isnan(cp.empty(3, "f").get()).all()

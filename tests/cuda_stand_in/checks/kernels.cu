@@ -45,7 +45,9 @@ extern "C" __global__ void add_one(float* x, int n) {
   if (i < n) x[i] += 1;
 }
 
-extern "C" __global__ void copy(const float* from, float* to) { to[threadIdx.x] = from[threadIdx.x]; }
+extern "C" __global__ void copy(const float* from, float* to) {
+  to[threadIdx.x] = from[threadIdx.x];
+}
 
 // Each thread reads what the one before it wrote. Without the barrier that is a race, although in
 // the natural order of threads the result is right.

@@ -63,8 +63,11 @@ template <class T> bool isfinite(T x) { return __builtin_isfinite(double(x)); }
 template <class T> bool signbit(T x) { return __builtin_signbit(double(x)); }
 
 // Like fmin and fmax, these prefer a number to a NaN.
-template <class X, class Y> auto min(X x, Y y) -> decltype(x + y) { return y < x || x != x ? y : x; }
-template <class X, class Y> auto max(X x, Y y) -> decltype(x + y) { return y > x || x != x ? y : x; }
+template <class X, class Y>
+auto min(X x, Y y) -> decltype(x + y) { return y < x || x != x ? y : x; }
+
+template <class X, class Y>
+auto max(X x, Y y) -> decltype(x + y) { return y > x || x != x ? y : x; }
 
 inline float __expf(float x) { return expf(x); }
 inline float __logf(float x) { return logf(x); }

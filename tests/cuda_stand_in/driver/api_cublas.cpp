@@ -2,7 +2,6 @@
 #include <library_types.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "gate.h"
 
@@ -37,7 +36,8 @@ struct Operand {
     const T* first = is_table ? static_cast<T* const*>(start)[index]
                               : static_cast<const T*>(start) + index * stride;
     if (n_rows && n_cols) {
-      require_reachable(device, first, (size_t(n_cols - 1) * leading + n_rows) * sizeof(T), "cuBLAS");
+      const size_t n_spanned = size_t(n_cols - 1) * leading + n_rows;
+      require_reachable(device, first, n_spanned * sizeof(T), "cuBLAS");
     }
     return const_cast<T*>(first);
   }
@@ -52,7 +52,10 @@ struct Gemm {
 };
 
 // TF32 keeps 10 of float32's 23 mantissa bits.
-float to_tf32(float x) { return std::bit_cast<float>(std::bit_cast<uint32_t>(x) & ~0x1fffu); }
+float to_tf32(float x) {
+  return __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, x) & ~0x1fffu);
+}
+
 double to_tf32(double x) { return x; }
 
 // op(X) as a dense column-major matrix.

@@ -157,7 +157,10 @@ EXPORT cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, 
 }
 
 EXPORT cudaError_t cudaDeviceGetPCIBusId(char* text, int capacity, int device) {
-  return inquiry([&] { snprintf(text, capacity, "0000:%02x:00.0", properties_of(device).pciBusID); });
+  return inquiry([&] {
+    const int bus = properties_of(device).pciBusID;
+    snprintf(text, capacity, "0000:%02x:00.0", bus);
+  });
 }
 
 EXPORT cudaError_t cudaDeviceCanAccessPeer(int* can_access, int, int) {

@@ -93,8 +93,8 @@ void require_launchable(const CUfunc_st& function, Geometry geometry) {
   }
   const unsigned max_threads = std::min<unsigned>(function.kernel->max_threads, max_block_threads);
   if (!volume(block) || volume(block) > max_threads || block.z > 64) {
-    fail(cudaErrorInvalidValue, "%s takes at most %u threads and cannot have a block of (%u, %u, %u)",
-         name, max_threads, block.x, block.y, block.z);
+    fail(cudaErrorInvalidValue, "%s cannot have a block of (%u, %u, %u); its limit is %u threads",
+         name, block.x, block.y, block.z, max_threads);
   }
   if (shared_bytes > unsigned(function.max_dynamic_shared_bytes)) {
     fail(cudaErrorInvalidValue, "%s asks for %u bytes of shared memory but may have %d", name,
@@ -137,7 +137,8 @@ EXPORT CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const
   }));
 }
 
-EXPORT CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
+EXPORT CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute,
+                                   CUfunction function) {
   return CUresult(call([&] { *value = attribute_of(*function, attribute); }));
 }
 
@@ -150,8 +151,8 @@ EXPORT CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute att
 }
 
 // Registers are unknown here, so only threads and shared memory limit the answer.
-EXPORT CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* n_blocks, CUfunction, int n_threads,
-                                                            size_t shared_bytes) {
+EXPORT CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* n_blocks, CUfunction,
+                                                            int n_threads, size_t shared_bytes) {
   return CUresult(call([&] {
     require(n_threads > 0);
     const int by_shared = (opt_in_shared_bytes + 1024) / (shared_bytes + 1024);

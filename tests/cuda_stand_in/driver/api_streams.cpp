@@ -52,7 +52,8 @@ void join_capture(Stream& stream, const CUevent_st& event) {
 
 }  // namespace
 
-EXPORT cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
+EXPORT cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags,
+                                                int priority) {
   return call([&] { *stream = Stream::create(flags, priority).handle(); });
 }
 

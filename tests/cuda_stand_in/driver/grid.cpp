@@ -228,7 +228,8 @@ void run_grid(const Kernel& kernel, const char* name, Geometry geometry, void* c
   launch.dynamic_shared_bytes = geometry.dynamic_shared_bytes;
   launch.scheduler.adopt_caller();
   for (unsigned i = 0; i < launch.n_threads; ++i) threads[i].index = unravel(i, block_shape);
-  std::vector<unsigned> order(volume(grid_shape));
+  static std::vector<unsigned> order;  // static, as a local might not survive the jump below
+  order.resize(volume(grid_shape));
   draw_order(order.data(), order.size());
 
   if (sigsetjmp(launch.escape, false)) {

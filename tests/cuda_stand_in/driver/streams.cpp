@@ -78,7 +78,8 @@ void Capture::invalidate(const char* by, cudaError_t code) {
 }
 
 Stream& Stream::create(unsigned flags, int priority) {
-  std::erase_if(streams, [](auto& stream) { return stream->destroyed_ && stream->tasks_.empty(); });
+  const auto is_spent = [](auto& stream) { return stream->destroyed_ && stream->tasks_.empty(); };
+  streams.erase(std::remove_if(streams.begin(), streams.end(), is_spent), streams.end());
   return *streams.emplace_back(std::make_shared<Stream>(current_device, flags, priority));
 }
 

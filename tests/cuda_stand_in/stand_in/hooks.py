@@ -39,7 +39,16 @@ def install(*, missing: Collection[str], sanitizer: str | None, check_with_nvrtc
         "cupy.cuda.compiler": lambda module: _replace_nvrtc(module, sanitizer, check_with_nvrtc),
         "cupy": lambda module: _finish(module, sanitizer),
     }
-    sys.meta_path.insert(0, _AfterImport(hooks))
+    sys.meta_path[:0] = [_AfterImport(hooks), _WithoutBfloat16()]
+
+
+class _WithoutBfloat16:
+    """A finder that keeps CuPy from importing ml_dtypes, which is optional and can take seconds."""
+
+    def find_spec(self, name, path, target=None):
+        cupy = sys.modules.get("cupy")
+        if name == "ml_dtypes" and cupy and cupy.__spec__._initializing:
+            raise ModuleNotFoundError("the CUDA stand-in has no bfloat16", name=name)
 
 
 class _AfterImport:

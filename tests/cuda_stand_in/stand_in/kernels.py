@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import library, toolchain
-from .translate import translate
+from .translate import is_made_by_cupy, translate
 
 _DEVICE_HEADERS = toolchain.ROOT / "device"
 _FLAGS = (
-    *("-std=c++17", "-O1", "-w", "-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"),
+    *("-std=c++17", "-w", "-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"),
     *("-fno-math-errno", "-fno-strict-aliasing", "-fno-stack-protector", "-fcf-protection=none"),
     *("-fno-gnu-unique", "-Werror=return-type", "-nostdlib"),
     *(f"-I{_DEVICE_HEADERS}", "-include", "prelude.h"),
@@ -25,6 +25,9 @@ def build_module(
     source: str, options: Sequence[str], name_expressions: Sequence[str], sanitizer: str | None
 ) -> Path:
     flags = [*_FLAGS, *filter(_applies_to_host, options), f"-DCUPY_VERSION={_cupy_version()}"]
+    # On a 150-line matrix kernel, -Og built in half the time of -O1 and ran at two thirds of its
+    # speed. CuPy's kernels are short, and slow unless their templates are inlined.
+    flags += ["-O1" if is_made_by_cupy(source) else "-Og"]
     if _WIDE_TYPE.search(source):
         flags += _CHECK_ALIGNMENT
     if sanitizer:

@@ -34,7 +34,7 @@ def build() -> Path:
     folder = toolchain.ROOT / "driver"
     source = "".join(f'#include "{path.name}"\n' for path in sorted(folder.glob("*.cpp")))
     flags = [
-        *("-std=c++20", "-O1", "-fopenmp-simd", "-Wall", "-Wextra", "-pthread"),
+        *("-std=c++17", "-O1", "-fopenmp-simd", "-Wall", "-Wextra", "-pthread"),
         *("-U_FORTIFY_SOURCE", "-fcf-protection=none"),  # both object to switching stacks
         *(f"-I{folder}", "-isystem", str(toolchain.wheel_folder("cuda_runtime") / "include")),
         *(f"-Wl,-soname,{SONAME}", "-Wl,-Bsymbolic-functions"),

@@ -1,0 +1,1 @@
+"""Which route: the cost model, the profile, residency, and the cached decision."""

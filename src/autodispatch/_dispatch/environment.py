@@ -1,0 +1,91 @@
+"""The process-wide state that decisions depend on, and the caches that a change to it empties."""
+
+import os
+import weakref
+from dataclasses import dataclass
+from functools import cache
+from operator import index
+from typing import Any
+
+from autodispatch._dispatch.cost import CostModel
+from autodispatch._dispatch.settings import check_choice
+from autodispatch._routes.machine import DEFAULT_WORKSPACE_BYTES, Machine, target, usable_cores
+
+_MOST_THREADS = 256
+_CACHED_CALLS = 1024
+
+
+@dataclass(frozen=True)
+class Environment:
+    machine: Machine
+    model: CostModel
+    #: What AUTODISPATCH_USE asks for.
+    choice: str = "auto"
+
+
+@dataclass
+class _Limits:
+    threads: int = _MOST_THREADS
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
+
+
+class Cache(dict[Any, Any]):
+    """A bounded dict of whatever was decided under the current environment."""
+
+    def __init__(self) -> None:
+        _caches[id(self)] = self
+
+    def keep(self, key: Any, value: Any) -> Any:
+        if len(self) >= _CACHED_CALLS:
+            self.clear()  # Cheaper than ordering entries on every hit.
+        self[key] = value
+        return value
+
+
+_limits = _Limits()
+_caches: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionary()
+
+
+@cache
+def current() -> Environment:
+    threads = min(_limits.threads, usable_cores())
+    machine = Machine(target().vectors, threads, None, _limits.workspace_bytes)
+    choice = check_choice(os.environ.get("AUTODISPATCH_USE") or "auto", "AUTODISPATCH_USE")
+    return Environment(machine, CostModel(), choice)
+
+
+def refresh() -> None:
+    """Forget every decision, and read the machine and its profile again at the next call."""
+    current.cache_clear()
+    for reference in _caches.valuerefs():
+        if (decided := reference()) is not None:
+            decided.clear()
+
+
+def _limit(value: int | None, default: int, name: str) -> int:
+    if value is None:
+        return default
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} takes a whole number or None, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} takes at least 1, not {value}; pass None for the default")
+    return index(value)
+
+
+def set_threads(n: int | None) -> None:
+    """Use at most `n` threads, the caller's included. None lifts the bound.
+
+    Affinity, a cgroup quota and OMP_NUM_THREADS bound them too.
+    """
+    _limits.threads = min(_limit(n, _MOST_THREADS, "set_threads"), _MOST_THREADS)
+    refresh()
+
+
+def set_workspace(n_bytes: int | None) -> None:
+    """Bound the temporary memory of one call, on any device. None restores 256 MiB."""
+    _limits.workspace_bytes = _limit(n_bytes, DEFAULT_WORKSPACE_BYTES, "set_workspace")
+    refresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=refresh)

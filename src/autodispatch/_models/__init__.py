@@ -1,0 +1,1 @@
+"""What users hold. Input is checked here, once, before any kernel sees it."""

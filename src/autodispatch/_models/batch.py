@@ -1,0 +1,163 @@
+"""Inputs, targets and weights, checked against a chain and laid out as a plan's operands."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from autodispatch._models import checks
+from autodispatch._models.penalty import Penalty
+from autodispatch._routes import places
+from autodispatch._routes.places import Array
+from autodispatch._spec.losses import LOSSES
+from autodispatch._spec.objective import Objective
+
+Shape = tuple[int, ...]
+Extents = tuple[tuple[str, int, int], ...]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The axes of x before its features: `members` is () if all members read the same rows."""
+
+    members: Shape
+    shape: Shape
+
+    @staticmethod
+    def of(x: Shape, n_in: int, members: Shape) -> "Rows":
+        if x[-1:] != (n_in,):
+            if len(x) == 2 and x[0] == n_in:
+                remedy = "pass x.T if samples are in columns"
+            elif n_in == 1:
+                remedy = "pass x[..., None] if each value is a sample"
+            else:
+                remedy = f"its last axis must have length {n_in}"
+            raise ValueError(
+                f"x has shape {x} but the chain takes {n_in} features per row; {remedy}"
+            )
+        if x[:-1][: len(members)] != members:
+            raise ValueError(
+                f"x has shape {x}, but per_member=True needs a first axis of {members[0]} members"
+            )
+        return Rows(members, x[len(members) : -1])
+
+    @property
+    def count(self) -> int:
+        return prod(self.shape)
+
+    def extent(self, name: str) -> tuple[str, int, int]:
+        return name, prod(self.members), self.count
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """All that follows from the shapes of a batch. `weight_shape` has y's axes and a feature's."""
+
+    rows: Rows
+    n_out: int
+    objective: Objective
+    weight_shape: Shape | None
+    spread_weight_shape: Shape | None
+    extents: Extents
+
+    @staticmethod
+    def of(
+        rows: Rows, n_out: int, y: Shape, weight: Shape | None, loss: Any, penalty: Penalty | None
+    ) -> "Layout":
+        categorical = LOSSES[checks.one_of(loss, "loss", LOSSES)].categorical
+        lead = (*rows.members, *rows.shape)
+        if y != (*lead, n_out) and not (y == lead and (categorical or n_out == 1)):
+            wanted = f"{(*lead, n_out)}" + f", or {lead} for labels" * categorical
+            raise ValueError(
+                f"y has shape {y} but the chain's output for x has shape {(*lead, n_out)}; "
+                f"give y the shape {wanted}"
+            )
+        extents = [rows.extent("x"), rows.extent("y")]
+        shape = spread = None
+        if weight is not None:
+            shape = spread = weight_axes(weight, y, lead)
+            slots, across = shape[: len(rows.members)], shape[len(rows.members) : -1]
+            if prod(across) != 1:
+                spread = (*slots, *rows.shape, shape[-1])
+            extents.append(("weight", prod(slots), prod(spread[len(slots) : -1])))
+        if penalty is not None:
+            extents.append(("penalty", 1, 1))
+        objective = Objective(
+            loss,
+            labels=categorical and y == lead,
+            weight_width=0 if shape is None else shape[-1],
+            penalised=None if penalty is None else penalty._penalised,
+        )
+        return Layout(rows, n_out, objective, shape, spread, tuple(extents))
+
+    def operands(self, x: Array, y: Array, weight: Array, penalty: Penalty | None) -> list[Array]:
+        """In the order of `Data`. A host `y` or `weight` goes to the GPU that `x` is on."""
+        if weight is not None:
+            weight = weight.reshape(self.weight_shape)
+        if self.objective.labels:
+            arrays = [x, self._labels(y, weight)]
+        else:
+            arrays = [x, places.contiguous(y, x.dtype)]
+        if weight is not None:
+            if self.spread_weight_shape != self.weight_shape:
+                weight = np.broadcast_to(weight, self.spread_weight_shape or ())
+            arrays.append(places.contiguous(weight, x.dtype))
+        if not all(type(array) is np.ndarray for array in arrays):
+            arrays = [places.move(array, places.place_of(x)) for array in arrays]
+        return arrays if penalty is None else [*arrays, penalty._operand]
+
+    def _labels(self, y: Array, weight: Array) -> Array:
+        """Labels on a GPU are not looked at, which would mean waiting: a bad one gives NaN."""
+        on_host = isinstance(y, np.ndarray)
+        if y.dtype.kind != "f":
+            labels = places.contiguous(y, checks.INT64)
+            if not on_host or not y.size or labels.view(np.uint64).max() < self.n_out:
+                return labels
+        valid = (y >= 0) & (y < self.n_out) & (y == np.floor(y))
+        if on_host:
+            ignored = False if weight is None else places.move(weight[..., 0] == 0, None)
+            check_labels(y, valid | ignored, self.n_out)
+        return places.contiguous(np.where(valid, y, np.int64(-1)), checks.INT64)
+
+    def refuse_non_finite(self, operands: list[Array], what: str = "") -> None:
+        x, y, *rest = operands
+        lead = slice(len(self.rows.members) + len(self.rows.shape))
+        checks.finite(x, f"{what}x", lead)
+        ignored = None
+        if self.weight_shape is not None:
+            checks.finite(rest[0], f"{what}weight", lead)
+            ignored = rest[0] == 0
+        y = y.reshape(*x.shape[:-1], -1)
+        if self.objective.labels:
+            valid = (y >= 0) & (y < self.n_out)
+            check_labels(y, valid if ignored is None else valid | ignored, self.n_out)
+        else:
+            checks.finite(y, f"{what}y", lead, ignored)
+
+
+def weight_axes(weight: Shape, y: Shape, lead: Shape) -> Shape:
+    """The shape of `weight` with an axis for each of `lead` and one for features."""
+    fits = len(weight) in (len(y), len(lead)) and all(
+        length in (1, full) for length, full in zip(weight, y, strict=False)
+    )
+    if not fits and weight:
+        raise ValueError(
+            f"weight has shape {weight} but y has shape {y}; give it y's shape, in which any "
+            f"axis may be 1, or {lead} for one weight a row"
+        )
+    return (*weight, *[1] * (len(lead) + 1 - len(weight)))
+
+
+def check_labels(y: Array, valid: Array, n_classes: int) -> None:
+    if not valid.all():
+        row = int(valid.argmin())
+        raise ValueError(
+            f"y has the label {y.ravel()[row]} in row {row}, but the chain has {n_classes} "
+            f"outputs; number the classes from 0 to {n_classes - 1}"
+        )
+
+
+def check_penalty(penalty: Any) -> None:
+    if penalty is not None and not isinstance(penalty, Penalty):
+        raise TypeError(f"penalty is {penalty!r}; pass Penalty(l1=..., l2=...) or None")

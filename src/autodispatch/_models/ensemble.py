@@ -1,0 +1,162 @@
+"""Chains of one structure, packed so that they share every call."""
+
+from collections.abc import Iterable, Iterator
+from operator import index
+from typing import Any
+
+import numpy as np
+
+from autodispatch._models import training
+from autodispatch._models.chain import Chain, rebuild
+from autodispatch._models.lbfgs import LBFGS
+from autodispatch._models.monitor import Callback, History
+from autodispatch._models.optimizers import Optimizer
+from autodispatch._models.penalty import Penalty
+from autodispatch._models.trainable import Trainable
+from autodispatch._routes.places import Array
+
+
+class Ensemble(Trainable):
+    """Copies of same-shaped chains. Each call is `Chain`'s, with a first axis of members on results.
+
+    All members see the same `x`, `y` and `weight`, unless `per_member=True` says that those have
+    the members axis too.
+    """
+
+    def __init__(self, chains: Iterable[Chain]) -> None:
+        members = list(chains) if isinstance(chains, Iterable) else []
+        if not members or not all(isinstance(chain, Chain) for chain in members):
+            kind = ValueError if isinstance(chains, Iterable) and not members else TypeError
+            raise kind(f"an Ensemble takes a list of one or more Chains, not {chains!r}")
+        structure = members[0]._structure
+        for position, chain in enumerate(members):
+            if chain._structure != structure:
+                raise ValueError(
+                    f"chain {position} is {chain!r} but chain 0 is {members[0]!r}; give all the "
+                    f"same widths, activations, biases, Scale layers and dtype"
+                )
+        vectors = np.stack([chain._weights.on(None) for chain in members])
+        self._adopt(structure, [chain._blueprints[0] for chain in members], vectors)
+
+    def __repr__(self) -> str:
+        return f"Ensemble({len(self)} x {self._structure}, {self._dtype})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ensemble, (list(self),), {"_diverged": self._diverged}
+
+    def __len__(self) -> int:
+        return len(self._blueprints)
+
+    def __getitem__(self, member: int) -> Chain:
+        """A copy of one member."""
+        if not -len(self) <= index(member) < len(self):
+            raise IndexError(f"there is no member {member} among {len(self)}")
+        return self._member(member, self._weights.on(None))
+
+    def __iter__(self) -> Iterator[Chain]:
+        vectors = self._weights.on(None)
+        return (self._member(member, vectors) for member in range(len(self)))
+
+    def _member(self, member: int, vectors: Array) -> Chain:
+        params = vectors[member, : self._structure.n_params]
+        return rebuild(self._blueprints[member], self._dtype.name, params)
+
+    @property
+    def diverged(self) -> list[int]:
+        """The members frozen because training turned non-finite. Assigning `params` thaws them."""
+        return list(self._diverged)
+
+    def __call__(self, x: Any, out: Any = None, *, per_member: bool = False) -> Array:
+        return self._forward(x, out, bool(per_member))
+
+    def loss(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        loss: str = "mse",
+        weight: Any = None,
+        penalty: Penalty | None = None,
+        per_member: bool = False,
+    ) -> Array:
+        return self._evaluate(*self._bind(x, y, loss, weight, penalty, per_member))
+
+    def value_and_grad(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        loss: str = "mse",
+        weight: Any = None,
+        penalty: Penalty | None = None,
+        per_member: bool = False,
+    ) -> tuple[Array, Array]:
+        return self._differentiate(*self._bind(x, y, loss, weight, penalty, per_member))
+
+    def vjp(
+        self, x: Any, cotangent: Any, *, wrt: str = "both", per_member: bool = False
+    ) -> tuple[Array, Array]:
+        """`cotangent` has the output's shape, or, if `x` is shared, may be shared too."""
+        return self._vjp(x, cotangent, wrt, bool(per_member))
+
+    def jacobian(self, x: Any, *, per_member: bool = False) -> Array:
+        return self._jacobian(x, bool(per_member))
+
+    def step(
+        self,
+        x: Any,
+        y: Any,
+        optimizer: Optimizer,
+        *,
+        loss: str = "mse",
+        weight: Any = None,
+        penalty: Penalty | None = None,
+        per_member: bool = False,
+    ) -> Array:
+        """The loss of a member that has diverged is NaN."""
+        return training.step(self, *self._bind(x, y, loss, weight, penalty, per_member), optimizer)
+
+    def fit(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        optimizer: Optimizer | LBFGS | None = None,
+        epochs: int = 100,
+        batch_size: int | str | None = "auto",
+        loss: str = "mse",
+        weight: Any = None,
+        penalty: Penalty | None = None,
+        shuffle: bool = True,
+        seed: int | None = None,
+        validation: tuple[Any, ...] | None = None,
+        patience: int | None = None,
+        callback: Callback | None = None,
+        progress: bool | None = None,
+        per_member: bool = False,
+    ) -> History:
+        """Train every member as `Chain.fit` would, on the same shuffles.
+
+        Patience is per member. A member that stops or diverges has NaN in the rest of its
+        history. Validation data has a members axis if `per_member` and its x has as many axes.
+        """
+        layout, operands = self._bind(x, y, loss, weight, penalty, per_member)
+        own_validation = (
+            per_member
+            and isinstance(validation, tuple | list)
+            and np.ndim(validation[0]) == operands[0].ndim
+        )
+        return training.fit(
+            self,
+            layout,
+            operands,
+            optimizer=optimizer,
+            epochs=epochs,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            validation=self._bind_validation(validation, loss, own_validation),
+            patience=patience,
+            callback=callback,
+            progress=progress,
+        )

@@ -1,0 +1,266 @@
+"""What a chain and an ensemble share: the weights, and the calls that only read them."""
+
+import os
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from autodispatch._dispatch.call import Call
+from autodispatch._dispatch.environment import Cache
+from autodispatch._dispatch.residency import Resident
+from autodispatch._dispatch.settings import current_settings
+from autodispatch._models import checks
+from autodispatch._models.batch import Layout, Rows, Shape, check_penalty
+from autodispatch._models.layers import Layers
+from autodispatch._models.penalty import Penalty
+from autodispatch._routes import places
+from autodispatch._routes.places import Array, Place
+from autodispatch._routes.protocol import Route
+from autodispatch._spec.problem import Problem
+from autodispatch._spec.structure import Structure
+from autodispatch._spec.tasks import Evaluate, Forward, Gradient, Jacobian, Vjp
+from autodispatch._spec.training import Blend
+
+Weights = tuple[tuple[Array, Array | None], ...]
+
+
+class Writer:
+    """Held while a model changes. Its thread may take it again, as a fit's callback does."""
+
+    def __init__(self) -> None:
+        self._lock, self._pid = threading.RLock(), os.getpid()
+
+    def __enter__(self) -> None:
+        if self._lock.acquire(blocking=False):
+            return
+        if self._pid == os.getpid():
+            raise RuntimeError(
+                "another thread is changing this model; wait for it, or train a copy()"
+            )
+        # The thread that held it did not come through a fork.
+        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
+class Prepared(NamedTuple):
+    """What a call needs, for arguments of shapes that have passed their checks once."""
+
+    call: Call
+    shape: Shape
+
+
+@lru_cache(maxsize=256)
+def _cache_for(structure: Structure, members: Shape) -> Cache:
+    """Shared, so that a short-lived model does not decide everything anew."""
+    return Cache()
+
+
+@lru_cache(maxsize=256)
+def _signature(structure: Structure, members: Shape) -> str:
+    """What an optimizer's state fits. Saved files hold this text, so it must not change."""
+    layers = " ".join(
+        f"{layer.n_out}:{layer.activation}{'' if layer.bias else ':no-bias'}"
+        for layer in structure.layers
+    )
+    chain = f"{structure.dtype} {structure.n_in} {layers}"
+    return f"{members[0]} x {chain}" if members else chain
+
+
+class Network:
+    """`_members` is () for a chain and (n,) for an ensemble: the leading axes of every result."""
+
+    def _adopt(self, structure: Structure, blueprints: Sequence[Layers], vector: Array) -> None:
+        members: Shape = vector.shape[:-1]
+        self._structure, self._blueprints, self._members = structure, tuple(blueprints), members
+        self._dtype = np.dtype(structure.dtype)
+        self._params_shape, self._n_weights = (*members, structure.n_params), structure.n_weights
+        self._signature = _signature(structure, members)
+        self._constants = vector[..., structure.n_params :].copy()
+        self._weights = Resident(self._vector(vector[..., : structure.n_params]))
+        self._diverged: tuple[int, ...] = ()
+        self._prepared = _cache_for(structure, members)
+        self._writer = Writer()
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def params(self) -> Array:
+        """A read-only snapshot of the flat parameters. Assign to it to change them."""
+        return checks.read_only(self._weights.on(None)[..., : self._structure.n_params])
+
+    @params.setter
+    def params(self, values: Any) -> None:
+        values = checks.host_floats(values, self._dtype, "params")
+        if values.shape != self._params_shape:
+            raise ValueError(
+                f"params has shape {values.shape} but this model's has {self._params_shape}; "
+                f"assign the flat layout that reading params gives"
+            )
+        with self._writer:
+            self._weights, self._diverged = Resident(self._vector(values)), ()
+
+    def _vector(self, params: Array) -> Array:
+        """New weights on the host, with these parameters."""
+        vector = places.buffer((*self._members, self._structure.n_weights), self._dtype, None)
+        vector[..., : self._structure.n_params] = params
+        vector[..., self._structure.n_params :] = self._constants
+        return vector
+
+    def unflatten(self, vector: Any) -> Weights:
+        """Split anything with the layout of `params` into a (W, b) of views for each layer."""
+        vector = checks.real_array(vector, "the vector")
+        if vector.shape[-1:] != self._params_shape[-1:]:
+            raise ValueError(
+                f"the vector has shape {vector.shape}; its last axis must hold the model's "
+                f"{self._structure.n_params} parameters"
+            )
+        lead = vector.shape[:-1]
+        return tuple(
+            (
+                vector[..., m.start : m.bias_start].reshape(*lead, m.n_in, m.n_out),
+                vector[..., m.bias_start : m.stop] if m.bias else None,
+            )
+            for m in self._structure.matrices
+        )
+
+    def copy(self) -> Self:
+        """An independent model with the same weights."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _writer=Writer())
+        return twin
+
+    __copy__ = copy
+
+    def blend(self, source: Self, tau: float) -> None:
+        """Move the parameters a fraction `tau` of the way to `source`'s, where they lie."""
+        if not isinstance(source, Network):
+            raise TypeError(f"source is {source!r}; pass a model of this one's structure")
+        structure = self._structure
+        if (source._structure, source._members) != (structure, self._members):
+            raise ValueError(f"cannot blend {source!r} into {self!r}; their structures must match")
+        if checks.number(tau, "tau") > 1:
+            raise ValueError(f"tau is a fraction from 0 to 1, not {tau}")
+        key = Blend, current_settings()
+        if (call := self._prepared.get(key)) is None:
+            task = Blend(structure.n_params, structure.n_weights, structure.dtype)
+            problem = Problem(task, 0, prod(self._members), extents=(("tau", 1, 1),))
+            call = self._prepared.keep(key, Call(problem, None))
+        with self._writer:
+            old, other = self._weights, source._weights
+
+            def job(route: Route, place: Place) -> Array:
+                new = places.buffer((*self._members, structure.n_weights), self._dtype, place)
+                call.plan(route)(old.on(place), other.on(place), np.array(tau, self._dtype), new)
+                return new
+
+            self._weights = Resident(call.run(job, [old, other], writes=True), old)
+
+    def _rows(self, x: Shape, per_member: bool) -> Rows:
+        return Rows.of(x, self._structure.n_in, self._members if per_member else ())
+
+    def _prepare_map(
+        self, task: type[Forward | Jacobian], x: Array, per_member: bool, *features: int
+    ) -> Prepared:
+        place = places.place_of(x)
+        key = task, x.shape, per_member, place, current_settings()
+        if (prepared := self._prepared.get(key)) is None:
+            rows = self._rows(x.shape, per_member)
+            problem = Problem(
+                task(self._structure), rows.count, prod(self._members), extents=(rows.extent("x"),)
+            )
+            shape = (*self._members, *rows.shape, *features)
+            prepared = self._prepared.keep(key, Prepared(Call(problem, place), shape))
+        return prepared  # type: ignore[no-any-return]
+
+    def _forward(self, x: Any, out: Any, per_member: bool) -> Array:
+        array = checks.floats(x, self._dtype, "x")
+        call, shape = self._prepare_map(Forward, array, per_member, self._structure.n_out)
+        if out is None:
+            out = y = places.result(shape, self._dtype, call.place)
+        else:
+            y = checks.out_array(out, shape, array, x)
+        call(self._weights, array, y)
+        return out
+
+    def _jacobian(self, x: Any, per_member: bool) -> Array:
+        x, structure = checks.floats(x, self._dtype, "x"), self._structure
+        call, shape = self._prepare_map(Jacobian, x, per_member, structure.n_out, structure.n_in)
+        jacobian = places.result(shape, self._dtype, call.place)
+        call(self._weights, x, jacobian)
+        return jacobian
+
+    def _vjp(self, x: Any, cotangent: Any, wrt: str, per_member: bool) -> tuple[Array, Array]:
+        checks.one_of(wrt, "wrt", ("both", "x", "params"))
+        x = checks.floats(x, self._dtype, "x")
+        place = places.place_of(x)
+        cotangent = places.move(checks.floats(cotangent, self._dtype, "cotangent"), place)
+        key = wrt, x.shape, cotangent.shape, per_member, place, current_settings()
+        call, shape = self._prepared.get(key) or self._prepared.keep(
+            key, self._prepare_vjp(self._rows(x.shape, per_member), cotangent.shape, wrt, place)
+        )
+        dx = None if wrt == "params" else places.result(shape, self._dtype, place)
+        dparams = None if wrt == "x" else places.result(self._params_shape, self._dtype, place)
+        call(self._weights, x, cotangent, *[each for each in (dx, dparams) if each is not None])
+        return dx, dparams
+
+    def _prepare_vjp(self, rows: Rows, cotangent: Shape, wrt: str, place: Place) -> Prepared:
+        structure, members = self._structure, prod(self._members)
+        shared = (*rows.shape, structure.n_out)
+        wanted = (*self._members, *shared)
+        if cotangent != wanted and (rows.members or cotangent != shared):
+            raise ValueError(
+                f"cotangent has shape {cotangent}; give it the shape of the output, {wanted}"
+            )
+        extents = rows.extent("x"), ("cotangent", members if cotangent == wanted else 1, rows.count)
+        task = Vjp(structure, dx=wrt != "params", dparams=wrt != "x")
+        call = Call(Problem(task, rows.count, members, extents=extents), place)
+        return Prepared(call, (*self._members, *rows.shape, structure.n_in))
+
+    def _bind(
+        self, x: Any, y: Any, loss: Any, weight: Any, penalty: Penalty | None, per_member: bool
+    ) -> tuple[Layout, list[Array]]:
+        """Check a batch, and give its layout and its operands."""
+        x, y = checks.floats(x, self._dtype, "x"), checks.real_array(y, "y")
+        weight = None if weight is None else checks.real_array(weight, "weight")
+        check_penalty(penalty)
+        weight_shape = None if weight is None else weight.shape
+        kind = penalty and penalty._penalised
+        key = x.shape, y.shape, str(loss), weight_shape, kind, per_member
+        if (layout := self._prepared.get(key)) is None:
+            rows = self._rows(x.shape, per_member)
+            layout = Layout.of(rows, self._structure.n_out, y.shape, weight_shape, loss, penalty)
+            self._prepared.keep(key, layout)
+        return layout, layout.operands(x, y, weight, penalty)
+
+    def _objective_call(self, task: type[Evaluate], layout: Layout, place: Place) -> Call:
+        key = task, layout, place, current_settings()
+        if (call := self._prepared.get(key)) is None:
+            specific, members = task(self._structure, layout.objective), prod(self._members)
+            problem = Problem(specific, layout.rows.count, members, extents=layout.extents)
+            call = self._prepared.keep(key, Call(problem, place))
+        return call  # type: ignore[no-any-return]
+
+    def _evaluate(self, layout: Layout, operands: list[Array]) -> Any:
+        call = self._objective_call(Evaluate, layout, places.place_of(operands[0]))
+        value = places.result(self._members, checks.FLOAT64, call.place)
+        call(self._weights, *operands, value)
+        return self._as_loss(value)
+
+    def _differentiate(self, layout: Layout, operands: list[Array]) -> tuple[Any, Array]:
+        call = self._objective_call(Gradient, layout, places.place_of(operands[0]))
+        value = places.result(self._members, checks.FLOAT64, call.place)
+        gradient = places.result(self._params_shape, self._dtype, call.place)
+        call(self._weights, *operands, value, gradient)
+        return self._as_loss(value), gradient
+
+    def _as_loss(self, value: Array) -> Any:
+        return float(value) if type(value) is np.ndarray and not self._members else value

@@ -1,0 +1,323 @@
+"""The optimizers: their hyperparameters, and the state that they keep for one model."""
+
+import math
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, overload
+
+import numpy as np
+
+from autodispatch._dispatch.call import Call
+from autodispatch._dispatch.environment import Cache
+from autodispatch._dispatch.residency import Resident
+from autodispatch._dispatch.settings import current_settings
+from autodispatch._errors import DivergenceError
+from autodispatch._models import checks
+from autodispatch._models.network import Network
+from autodispatch._routes import places
+from autodispatch._routes.places import Array, Place
+from autodispatch._routes.protocol import Plan, Route
+from autodispatch._spec.problem import Problem
+from autodispatch._spec.rules import RULES
+from autodispatch._spec.training import DIVERGED, STATUS, STEPS, STOPPED, Update
+
+T = TypeVar("T")
+_updates = Cache()
+
+
+class Hyperparameter(Generic[T]):
+    """An attribute that is checked whenever it is assigned."""
+
+    def __init__(self, check: Callable[[Any, str], T]) -> None:
+        self._check = check
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    @overload
+    def __get__(self, optimizer: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, optimizer: "Optimizer", owner: type) -> T: ...
+    def __get__(self, optimizer: "Optimizer | None", owner: type) -> Any:
+        return self if optimizer is None else optimizer._hyperparameters[self._name]
+
+    def __set__(self, optimizer: "Optimizer", value: Any) -> None:
+        optimizer._hyperparameters[self._name] = self._check(value, self._name)
+        optimizer._cached_settings = None
+
+
+def _rate(value: Any, name: str) -> Any:
+    """A number, or one for each member of an ensemble."""
+    if isinstance(value, float) or not np.ndim(value):
+        return checks.number(value.item() if isinstance(value, np.ndarray) else value, name)
+    return checks.read_only([checks.number(each, name) for each in value])
+
+
+def _betas(value: Any, name: str) -> tuple[float, float]:
+    if np.shape(value) != (2,):
+        raise ValueError(f"betas must be two numbers, such as (0.9, 0.999), not {value!r}")
+    return checks.number(value[0], "betas[0]", below=1), checks.number(
+        value[1], "betas[1]", below=1
+    )
+
+
+def _bound(value: Any, name: str) -> float | None:
+    return None if value is None else checks.positive(value, name)
+
+
+class State(NamedTuple):
+    """`serves` describes the model that this fits. Both arrays have a row for each member."""
+
+    serves: str
+    moments: Resident
+    steps: Array
+
+
+class Optimizer:
+    """An update rule with its hyperparameters. It keeps state from call to call, for one model."""
+
+    _rule: ClassVar[str]
+    lr = Hyperparameter(_rate)
+    weight_decay = Hyperparameter(checks.number)
+    clip_norm = Hyperparameter(_bound)
+
+    def __init__(self, **hyperparameters: Any) -> None:
+        self._hyperparameters: dict[str, Any] = {}
+        self._cached_settings: Array | None = None
+        self._state: State | None = None
+        self._owner: Callable[[], object] | None = None
+        for name, value in hyperparameters.items():
+            setattr(self, name, value)
+
+    def _rule_settings(self) -> list[Any]:
+        """In the order that the rule's formula takes them."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value}" for name, value in self._hyperparameters.items())
+        return f"{type(self).__name__}({arguments})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data. What is loaded from it binds to the first model of its structure."""
+        state = self._state
+        return {
+            "hyperparameters": dict(self._hyperparameters),
+            "state": state and (state.serves, np.array(state.moments.on(None)), state.steps),
+        }
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        Optimizer.__init__(self, **saved["hyperparameters"])
+        if saved["state"] is not None:
+            serves, moments, steps = saved["state"]
+            self._state = State(serves, Resident(places.copy(moments, None)), np.array(steps))
+
+    def _bind(self, model: "Network | Parameters") -> State:
+        """The state for `model`, fresh if there is none. Nothing changes until an update."""
+        owner = model._owner if isinstance(model, Parameters) else model
+        if self._state is not None and self._owner is not None:
+            if self._owner() is owner:
+                return self._state
+            raise ValueError(
+                "this optimizer holds the state of another model; make a new one for each model"
+            )
+        serves, shape = model._signature, model._params_shape
+        if self._state is None:
+            n_members = math.prod(shape[:-1])
+            moments_shape = n_members, RULES[self._rule].n_moments * shape[-1]
+            moments = places.buffer(moments_shape, model._dtype, None)
+            moments.fill(0)
+            return State(serves, Resident(moments), np.zeros(n_members, checks.INT64))
+        if self._state.serves != serves:
+            raise ValueError(
+                f"this optimizer holds state for {self._state.serves}, not {serves}; "
+                f"make a new one for this model"
+            )
+        return self._state
+
+    def _settings(self, members: tuple[int, ...]) -> Array:
+        n_members = math.prod(members)
+        settings = self._cached_settings
+        if settings is None or len(settings) != n_members:
+            if np.shape(self.lr) not in ((), members):
+                raise ValueError(
+                    f"lr has {len(self.lr)} values but the model has {n_members} "
+                    f"member(s); give one rate, or one for each member of an ensemble"
+                )
+            values = [self.clip_norm or math.inf, *self._rule_settings()]
+            settings = self._cached_settings = np.empty((n_members, len(values)))
+            for column, value in enumerate(values):
+                settings[:, column] = value
+        return settings
+
+    def _advance(
+        self,
+        model: "Network | Parameters",
+        plan: Plan,
+        place: Place,
+        arguments: list[Any],
+        n_steps: int = 1,
+        stopped: Array | None = None,
+    ) -> None:
+        """Run a plan whose operands begin as `training.State`, and publish what it commits.
+
+        It works on new arrays, so that other threads see the model whole, before or after.
+        """
+        old, state = model._weights, self._bind(model)
+        pairs = []
+        for resident in (old, state.moments):
+            array = resident.on(place)
+            # The pair trade places after each step, so a second step would overwrite the first.
+            first = array if n_steps == 1 else places.copy(array, place)
+            pairs += [first, places.buffer(array.shape, array.dtype, place)]
+        clock = np.zeros((len(state.steps), 2), checks.INT64)
+        clock[:, STEPS] = state.steps
+        if stopped is not None:
+            clock[stopped, STATUS] = STOPPED
+        if model._diverged:
+            clock[model._diverged, STATUS] = DIVERGED
+        plan(*pairs, self._settings(model._params_shape[:-1]), clock, *arguments)
+
+        last = n_steps % 2
+        statuses = clock[:, STATUS].tolist()
+        diverged = tuple(i for i, status in enumerate(statuses) if status == DIVERGED)
+        failed = len(diverged) == len(statuses)
+        owner = weakref.ref(model._owner if isinstance(model, Parameters) else model)
+        weights = Resident(pairs[last], old)
+        state = State(state.serves, Resident(pairs[2 + last]), clock[:, STEPS])
+        listed = diverged if len(model._params_shape) > 1 else ()
+        # One statement without calls, so that neither Ctrl-C nor a thread can come between.
+        model._weights, model._diverged, self._state, self._owner = weights, listed, state, owner
+        if failed:
+            raise DivergenceError(
+                f"training turned non-finite after {int(state.steps.max())} steps, and the last "
+                f"finite weights are kept; lower lr, set clip_norm, or check the data for NaN"
+            )
+
+    def update(self, model: Any, grad: Any) -> None:
+        """Apply a gradient of your own: to a model, or in place to a plain float array."""
+        target = model if isinstance(model, Network) else Parameters(model)
+        shape = target._params_shape if isinstance(model, Network) else model.shape
+        grad = checks.floats(grad, target._dtype, "grad")
+        if grad.shape != shape:
+            raise ValueError(f"grad has shape {grad.shape}; give it the parameters' shape, {shape}")
+        place = places.place_of(grad)
+        key = self._rule, target._signature, place, current_settings()
+        if (call := _updates.get(key)) is None:
+            *members, n_params = target._params_shape
+            task = Update(self._rule, n_params, target._n_weights, target._dtype.name)
+            call = _updates.keep(key, Call(Problem(task, 0, math.prod(members)), place))
+
+        def job(route: Route, at: Place) -> None:
+            self._advance(
+                target, call.plan(route), at, [grad if at is not None else places.move(grad, None)]
+            )
+
+        with target._writer:
+            call.run(job, [target._weights, self._bind(target).moments], writes=True)
+        if isinstance(target, Parameters):
+            target.write_back()
+
+
+class Parameters:
+    """A caller's own array, seen as a model for the length of one update."""
+
+    def __init__(self, array: Any) -> None:
+        is_array = hasattr(array, "flags") and hasattr(array, "dtype")
+        if not is_array or array.dtype not in (np.float32, np.float64) or not array.size:
+            raise TypeError(
+                f"update takes a Chain, an Ensemble, or a float32 or float64 array that is not "
+                f"empty, but was given {array!r}"
+            )
+        if not getattr(array.flags, "writeable", True):
+            raise ValueError("the array is read-only; pass the model itself, or a copy")
+        self._array, self._dtype = array, array.dtype
+        self._owner = (
+            array if array.base is None or not hasattr(array.base, "flags") else array.base
+        )
+        self._params_shape, self._n_weights = (array.size,), array.size
+        self._signature = f"an array of {array.dtype} {array.shape}"
+        self._weights = Resident(places.contiguous(array, array.dtype))
+        self._diverged: tuple[int, ...] = ()
+        self._writer = nullcontext()
+
+    def write_back(self) -> None:
+        self._array[...] = self._weights.on(places.place_of(self._array))
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, as `torch.optim.SGD`."""
+
+    _rule = "sgd"
+    momentum = Hyperparameter(checks.number)
+    nesterov = Hyperparameter(lambda value, name: bool(value))
+
+    def __init__(
+        self,
+        lr: Any,
+        momentum: float = 0,
+        nesterov: bool = False,
+        weight_decay: float = 0,
+        clip_norm: float | None = None,
+    ) -> None:
+        super().__init__(
+            lr=lr,
+            momentum=momentum,
+            nesterov=nesterov,
+            weight_decay=weight_decay,
+            clip_norm=clip_norm,
+        )
+        if nesterov and not momentum:
+            raise ValueError("nesterov=True needs momentum above 0, such as momentum=0.9")
+
+    def _rule_settings(self) -> list[Any]:
+        return [self.lr, self.momentum, self.nesterov, self.weight_decay]
+
+
+class Adam(Optimizer):
+    """As `torch.optim.Adam`: `weight_decay` is added to the gradient."""
+
+    _rule = "adam"
+    betas = Hyperparameter(_betas)
+    eps = Hyperparameter(checks.number)
+
+    def __init__(
+        self,
+        lr: Any = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        clip_norm: float | None = None,
+    ) -> None:
+        super().__init__(
+            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, clip_norm=clip_norm
+        )
+
+    def _rule_settings(self) -> list[Any]:
+        return [self.lr, *self.betas, self.eps, self.weight_decay, 0]
+
+
+class AdamW(Adam):
+    """As `torch.optim.AdamW`: `weight_decay` shrinks the weights directly."""
+
+    def __init__(
+        self,
+        lr: Any = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        clip_norm: float | None = None,
+    ) -> None:
+        super().__init__(lr, betas, eps, weight_decay, clip_norm)
+
+    def _rule_settings(self) -> list[Any]:
+        return [self.lr, *self.betas, self.eps, 0, self.weight_decay]
+
+
+def check_optimizer(optimizer: Any) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer is {optimizer!r}; pass an Adam(), AdamW() or SGD(lr). "
+            f"LBFGS() is for fit only"
+        )
+    return optimizer

@@ -1,0 +1,1 @@
+"""How to compute it: five routes behind one protocol, on three back ends."""

@@ -1,0 +1,91 @@
+"""Evaluates elementwise formulas with NumPy's ufuncs, reusing dead temporaries as outputs."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodispatch._routes.places import Array
+from autodispatch._spec.expr import Apply, Constant, Expr, nodes
+
+
+def _erfc(x: Array, out: Array = None) -> Array:
+    from scipy.special import erfc
+
+    return erfc(x, out=out)
+
+
+def _step(x: Array, out: Array = None) -> Array:
+    # Two vectorised passes, where np.where would branch on every element.
+    raised = np.ceil(x, out=out)
+    return np.minimum(raised, 1, out=raised if raised.ndim else None)
+
+
+def _where(condition: Array, if_true: Array, if_false: Array, out: Array = None) -> Array:
+    return np.where(condition, if_true, if_false)
+
+
+def _cast(dtype: str, x: Array, out: Array = None) -> Array:
+    return x.astype(dtype)
+
+
+_NOT_UFUNCS: dict[str, Callable[..., Array]] = {"erfc": _erfc, "step": _step, "where": _where}
+
+
+class _Instruction(NamedTuple):
+    function: Callable[..., Array]
+    args: list[int]
+    #: Arguments that nothing reads afterwards, and those of them fit to hold the result.
+    dead: list[int]
+    reusable: list[int]
+
+
+class Formulas:
+    """Callable with an array for each of `leaves`; gives an array for each root.
+
+    It may overwrite the array of the leaf `disposable`, and no other.
+    """
+
+    def __init__(self, roots: Sequence[Expr], disposable: Expr | None = None) -> None:
+        graph = nodes(roots)
+        constants = [node for node in graph if isinstance(node, Constant)]
+        applied = [node for node in graph if isinstance(node, Apply)]
+        self.leaves = [node for node in graph if not isinstance(node, Apply | Constant)]
+        self._constants = [np.dtype(node.dtype).type(node.value) for node in constants]
+        slots = {node: slot for slot, node in enumerate([*self.leaves, *constants, *applied])}
+        self._roots = [slots[root] for root in roots]
+        uses = Counter([*roots, *(arg for node in applied for arg in node.args)])
+        self._instructions = []
+        for node in applied:
+            uses.subtract(node.args)
+            dead = [a for a in node.args if not uses[a] and (a in applied or a is disposable)]
+            fit = [a for a in dead if (a.dtype, a.width) == (node.dtype, node.width)]
+            indices = ([slots[arg] for arg in args] for args in (node.args, dead, fit))
+            self._instructions.append(_Instruction(_function(node), *indices))
+
+    def __call__(self, *leaves: Array) -> list[Array]:
+        values: list[Any] = [*leaves, *self._constants]
+        for function, slots, dead, reusable in self._instructions:
+            args = [values[slot] for slot in slots]
+            out = values[reusable[0]] if reusable else None
+            if out is not None and not _holds(out, args):
+                out = None
+            values.append(function(*args, out=out))
+            for slot in dead:
+                values[slot] = None
+        return [values[slot] for slot in self._roots]
+
+
+def _holds(out: Array, args: list[Array]) -> bool:
+    """Whether broadcasting leaves the result in the shape of `out`."""
+    return bool(out.ndim) and all(
+        not arg.ndim or (len(arg) <= len(out) and arg.shape[1] <= out.shape[1]) for arg in args
+    )
+
+
+def _function(node: Apply) -> Callable[..., Array]:
+    if node.op == "cast":
+        return partial(_cast, node.dtype)
+    return _NOT_UFUNCS.get(node.op) or getattr(np, node.op)

@@ -1,0 +1,62 @@
+"""A program prepared for the interpreter: its formulas compiled, and its tiles' deaths known."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from autodispatch._routes.arrays.formulas import Formulas
+from autodispatch._routes.places import Array
+from autodispatch._spec.expr import Expr
+from autodispatch._spec.liveness import lifetimes, pack
+from autodispatch._spec.problem import ITEMSIZE
+from autodispatch._spec.program import (
+    Block,
+    Compound,
+    Product,
+    Program,
+    Statement,
+    Tile,
+    formulas,
+)
+
+#: Room for the temporaries of a formula, in arrays the size of the widest tile.
+_TEMPORARIES = 3
+
+
+class Evaluator(Protocol):
+    """As `Formulas`. Arrays are 0-d, or 3-d and broadcast to (members, rows, width)."""
+
+    leaves: list[Expr]
+
+    def __call__(self, *leaves: Array) -> list[Array]: ...
+
+
+#: (roots, a leaf whose array may be overwritten) -> their evaluator
+Compiler = Callable[[Sequence[Expr], Expr | None], Evaluator]
+
+
+class Script:
+    def __init__(self, program: Program, compile_formulas: Compiler = Formulas) -> None:
+        self.program = program
+        self.row_range = Formulas([program.first_row, program.n_rows])
+        self.evaluators: dict[Statement, Evaluator] = {}
+        self.deaths: dict[Statement, list[Tile]] = defaultdict(list)
+        for block in (program.body, program.finish):
+            self._compile(block, compile_formulas)
+            for tile, life in lifetimes(block).items():
+                self.deaths[life.last].append(tile)
+        sizes = [_bytes_per_row(tile) for tile in lifetimes(program.body)]
+        live_bytes = pack(program.body, _bytes_per_row)[1]
+        self.bytes_per_row = live_bytes + _TEMPORARIES * max(sizes, default=1)
+
+    def _compile(self, block: Block, compile_formulas: Compiler) -> None:
+        for statement in block:
+            disposable = statement.result if isinstance(statement, Product) else None
+            roots = formulas(statement.epilogue if isinstance(statement, Product) else statement)
+            self.evaluators[statement] = compile_formulas(roots, disposable)
+            if isinstance(statement, Compound):
+                self._compile(statement.body, compile_formulas)
+
+
+def _bytes_per_row(tile: Tile) -> int:
+    return tile.width * ITEMSIZE[tile.dtype]

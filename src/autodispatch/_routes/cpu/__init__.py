@@ -1,0 +1,3 @@
+"""The back end that compiles a program to vector code."""
+
+ROUTES = ()

@@ -1,0 +1,1 @@
+"""What to compute. Nothing here knows about a back end."""

@@ -1,0 +1,119 @@
+"""A chain's forward and backward passes, from which every operation is composed."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from autodispatch._spec.activations import ACTIVATIONS, SOFTMAX
+from autodispatch._spec.builder import Builder
+from autodispatch._spec.expr import Expr, as_expr, exp, nodes
+from autodispatch._spec.program import Tile, View
+from autodispatch._spec.structure import Structure
+
+
+@dataclass
+class Record:
+    """What a backward pass needs of a forward pass. A slope of None is 1."""
+
+    inputs: list[Tile] = field(default_factory=list)
+    slopes: list[Expr | None] = field(default_factory=list)
+    probabilities: Tile | None = None
+
+
+def exponentials(p: Builder, z: Tile) -> tuple[Expr, Tile, Tile]:
+    """s = z - max z, exp(s), and the sum of those: the parts of a softmax that cannot overflow."""
+    shifted = z - p.reduce("max", z)
+    powers, value = Tile(z.dtype, z.width), exp(shifted)
+    return shifted, powers, p.reduce("sum", value, assigning={powers: value})
+
+
+class Passes:
+    """Writes passes of one chain into a program, and declares its weights as the next operand."""
+
+    def __init__(self, p: Builder, structure: Structure) -> None:
+        self.p, self.structure = p, structure
+        self.weights = p.weights = p.vector("weights", structure.n_weights)
+
+    def scale(self, side: str, width: int | None = None) -> tuple[View, View]:
+        """`mul` and `add` of the "input" or "output" scale, for the first `width` features."""
+        place = self.structure.constants[side]
+        half = (place.stop - place.start) // 2
+        mul, add = (
+            self.weights.view(at, width or half) for at in (place.start, place.start + half)
+        )
+        return mul, add
+
+    def scale_input(self, x: Expr) -> Expr:
+        """The leading `Scale`, if any, on the first `x.width` features."""
+        if not self.structure.scales_input:
+            return x
+        mul, add = self.scale("input", x.width)
+        return x * mul + add
+
+    def forward(self, x: Expr, record: Record | None = None, *, logits: bool = False) -> Tile:
+        """h = activation(h W + b) through the layers, from an input that is already scaled.
+
+        With `logits`, the last activation is left out.
+        """
+        p, structure = self.p, self.structure
+        names = [layer.activation for layer in structure.layers]
+        softmax = names[-1] == SOFTMAX and not logits
+        if softmax or logits:
+            names[-1] = "identity"
+        h = p.stored(x)
+        for index, (name, matrix) in enumerate(zip(names, structure.matrices, strict=True)):
+            activate = partial(self._activate, name, index, record is not None)
+            y, *saved = p.multiply(h, matrix, activate)
+            if record is not None:
+                record.inputs.append(h)
+                record.slopes.append(saved[0] if saved else self._slope(name, index, y, y))
+            h = y
+        if softmax:
+            _, powers, total = exponentials(p, h)
+            h = p.let(powers * (1 / total))
+            if record is not None:
+                record.probabilities = h
+        if structure.scales_output:
+            mul, add = self.scale("output")
+            h = p.let(h * mul + add)
+        return h
+
+    def backward(self, record: Record, cotangent: Expr, *, dx: bool, dparams: bool) -> Tile:
+        """delta = (delta W') * slope back through the layers, adding h' delta to the gradient.
+
+        Returns the cotangent of the unscaled input if `dx`. Leaves `record` fit for another pass.
+        """
+        p, structure = self.p, self.structure
+        if structure.scales_output:
+            cotangent = cotangent * self.scale("output")[0]
+        if (y := record.probabilities) is not None:
+            cotangent = y * (cotangent - p.reduce("sum", cotangent * y))
+        slopes = [self.scale("input")[0] if structure.scales_input else None, *record.slopes]
+        delta = p.stored(_times(slopes[-1], cotangent)[0])
+        for index, matrix in reversed(list(enumerate(structure.matrices))):
+            if dparams:
+                p.accumulate(matrix, record.inputs[index], delta)
+            if index > 0 or dx:
+                (delta,) = p.multiply(
+                    delta, matrix, partial(_times, slopes[index]), transposed=True
+                )
+        return delta
+
+    def _activate(self, name: str, index: int, recording: bool, z: Expr) -> list[Expr]:
+        """[y], or [y, slope] if a backward pass cannot get the slope from y."""
+        y = ACTIVATIONS[name].value(z, self._constant(index))
+        probe = self._slope(name, index, z, Tile(z.dtype, z.width))
+        if recording and probe is not None and z in nodes([probe]):
+            return [each for each in (y, self._slope(name, index, z, y)) if each is not None]
+        return [y]
+
+    def _slope(self, name: str, index: int, z: Expr, y: Expr) -> Expr | None:
+        slope = ACTIVATIONS[name].slope
+        return None if slope is None else slope(z, y, self._constant(index))
+
+    def _constant(self, index: int) -> Expr:
+        place = self.structure.constants.get(index)
+        return as_expr(0, self.p.dtype) if place is None else self.weights.view(place.start, 1)
+
+
+def _times(slope: Expr | None, delta: Expr) -> list[Expr]:
+    return [delta if slope is None else delta * slope]

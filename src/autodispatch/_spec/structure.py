@@ -1,0 +1,89 @@
+"""The shape of a chain, which is what kernels are specialised on, and its layout in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from autodispatch._spec.activations import ACTIVATIONS
+from autodispatch._spec.program import Matrix
+
+
+class Layer(NamedTuple):
+    n_in: int
+    n_out: int
+    activation: str
+    bias: bool
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A chain without its numbers.
+
+    The numbers are one vector, called the weights: the parameters, and after them the constants
+    that training leaves alone (activations' slopes, and `mul` then `add` of each `Scale`).
+    """
+
+    layers: tuple[Layer, ...]
+    dtype: str
+    scales_input: bool = False
+    scales_output: bool = False
+
+    @staticmethod
+    def mlp(widths: Sequence[int], activation: str, dtype: str) -> Structure:
+        names = [activation] * (len(widths) - 2) + ["identity"]
+        layers = (Layer(widths[i], widths[i + 1], name, True) for i, name in enumerate(names))
+        return Structure(tuple(layers), dtype)
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        return (self.n_in, *(layer.n_out for layer in self.layers))
+
+    @cached_property
+    def n_in(self) -> int:
+        return self.layers[0].n_in
+
+    @cached_property
+    def n_out(self) -> int:
+        return self.layers[-1].n_out
+
+    @cached_property
+    def matrices(self) -> tuple[Matrix, ...]:
+        matrices: list[Matrix] = []
+        for layer in self.layers:
+            start = matrices[-1].stop if matrices else 0
+            matrices.append(Matrix(start, layer.n_in, layer.n_out, layer.bias))
+        return tuple(matrices)
+
+    @cached_property
+    def n_params(self) -> int:
+        return self.matrices[-1].stop
+
+    @cached_property
+    def constants(self) -> dict[int | str, slice]:
+        """Where each constant lies: by layer index for a slope, "input" or "output" for a scale."""
+        sizes: dict[int | str, int] = {
+            index: 1
+            for index, layer in enumerate(self.layers)
+            if layer.activation in ACTIVATIONS and ACTIVATIONS[layer.activation].default is not None
+        }
+        if self.scales_input:
+            sizes["input"] = 2 * self.n_in
+        if self.scales_output:
+            sizes["output"] = 2 * self.n_out
+        places, start = {}, self.n_params
+        for owner, size in sizes.items():
+            places[owner] = slice(start, start + size)
+            start += size
+        return places
+
+    @cached_property
+    def n_weights(self) -> int:
+        return max((place.stop for place in self.constants.values()), default=self.n_params)
+
+    def __str__(self) -> str:
+        names = [layer.activation for layer in self.layers]
+        shown = dict.fromkeys(name for name in names if name != "identity") or ["identity"]
+        return f"{'-'.join(map(str, self.widths))}:{'/'.join(shown)}"

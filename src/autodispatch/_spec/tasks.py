@@ -1,0 +1,85 @@
+"""The operations on a chain that leave it unchanged. Each docstring lists its operands."""
+
+from dataclasses import dataclass
+
+from autodispatch._spec.builder import Builder
+from autodispatch._spec.expr import INDEX, WIDE, cast, equal
+from autodispatch._spec.objective import Objective
+from autodispatch._spec.passes import Passes, Record
+from autodispatch._spec.problem import ChainTask
+from autodispatch._spec.program import Feature
+
+
+@dataclass(frozen=True)
+class Forward(ChainTask):
+    """weights, x -> y"""
+
+    op = "forward"
+
+    def write(self, p: Builder) -> None:
+        chain = Passes(p, self.structure)
+        x, y = p.rows("x", self.structure.n_in), p.rows("y", self.structure.n_out, "write")
+        p.write(y, chain.forward(chain.scale_input(p.read(x))))
+
+
+@dataclass(frozen=True)
+class Evaluate(ChainTask):
+    """weights, x, y, [weight], [penalty] -> loss"""
+
+    op = "forward"
+    objective: Objective = Objective()
+
+    def write(self, p: Builder) -> None:
+        chain = Passes(p, self.structure)
+        data = self.objective.declare(p, self.structure.n_in, self.structure.n_out)
+        loss = p.vector("loss", 1, "write", WIDE)
+        if isinstance(self, Gradient):
+            p.gradient = p.vector("gradient", self.structure.n_params, "write")
+        mean = self.objective.through(chain, data)
+        p.finish()
+        p.assign({loss.view(): self.objective.penalise(chain, data, mean)})
+
+
+@dataclass(frozen=True)
+class Gradient(Evaluate):
+    """weights, x, y, [weight], [penalty] -> loss, gradient"""
+
+    op = "grad"
+
+
+@dataclass(frozen=True)
+class Vjp(ChainTask):
+    """weights, x, cotangent -> [dx], [gradient]"""
+
+    op = "vjp"
+    dx: bool = True
+    dparams: bool = True
+
+    def write(self, p: Builder) -> None:
+        structure = self.structure
+        chain, record = Passes(p, structure), Record()
+        x, cotangent = p.rows("x", structure.n_in), p.rows("cotangent", structure.n_out)
+        chain.forward(chain.scale_input(p.read(x)), record)
+        pulled = chain.backward(record, p.read(cotangent), dx=self.dx, dparams=self.dparams)
+        if self.dx:
+            p.write(p.rows("dx", structure.n_in, "write"), pulled)
+        if self.dparams:
+            p.gradient = p.vector("gradient", structure.n_params, "write")
+
+
+@dataclass(frozen=True)
+class Jacobian(ChainTask):
+    """weights, x -> jacobian: one forward pass, and a backward pass for each output."""
+
+    op = "jacobian"
+
+    def write(self, p: Builder) -> None:
+        n_in, n_out = self.structure.n_in, self.structure.n_out
+        chain, record = Passes(p, self.structure), Record()
+        x, jacobian = p.rows("x", n_in), p.rows("jacobian", n_out * n_in, "write")
+        y = chain.forward(chain.scale_input(p.read(x)), record)
+        with p.repeat(n_out) as output:
+            # 0 y carries a NaN row through even a chain that is linear.
+            seed = cast(equal(Feature(INDEX, n_out), output), p.dtype) + 0 * y
+            pulled = chain.backward(record, seed, dx=True, dparams=False)
+            p.write(jacobian, pulled, column=output * n_in)

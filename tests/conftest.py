@@ -1,0 +1,47 @@
+"""Tests that take the `route` fixture run on each route that `--routes` names."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Never the user's own profile or kernels. One folder, so that workers and children share kernels.
+os.environ["AUTODISPATCH_HOME"] = os.environ.get("AUTODISPATCH_TEST_HOME") or str(
+    Path(tempfile.gettempdir()) / f"autodispatch-tests-{os.environ.get('USER', 'user')}"
+)
+for variable in ("AUTODISPATCH_PROFILE", "AUTODISPATCH_USE"):
+    os.environ.pop(variable, None)
+
+import autodispatch as ad  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--routes", default="numba,numba-threads,numpy", help="comma-separated")
+
+
+def pytest_generate_tests(metafunc):
+    if "route" in metafunc.fixturenames:
+        metafunc.parametrize("route", metafunc.config.getoption("routes").split(","), indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "route" in item.fixturenames:
+            item.add_marker("routed")
+
+
+@pytest.fixture
+def route(request):
+    with ad.use(request.param):
+        yield request.param

@@ -1,3 +1,5 @@
-"""The GPU routes."""
+"""The GPU routes. Importing this package imports neither CuPy nor the code generator."""
 
-ROUTES = ()
+from autodispatch._routes.cuda.routes import CupyRoute, FusedRoute
+
+ROUTES = (FusedRoute(), CupyRoute())

@@ -1,0 +1,121 @@
+"""The `cupy-fused` and `cupy` routes. Each imports its back end when it first makes a plan."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from autodispatch._routes.cuda import device, faults
+from autodispatch._routes.machine import Gpu, Machine
+from autodispatch._routes.protocol import Declined, Device, Fault, Plan, Work
+from autodispatch._spec.problem import Problem
+
+
+def _scratch_bytes(machine: Machine) -> int:
+    """Half of the workspace. The other half holds the caller's rows on their way in and out."""
+    return machine.workspace_bytes // 2
+
+
+def _gpu_of(machine: Machine) -> Gpu:
+    if machine.gpu is None:
+        raise Declined("the machine has no GPU")
+    return machine.gpu
+
+
+class GpuRoute(ABC):
+    """Before its first plan in a process, a route is compared with the CPU."""
+
+    name: str
+    device: Device = "gpu"
+    estimates: Mapping[str, float]
+
+    def __init__(self) -> None:
+        self._agrees = False
+
+    def unavailable(self) -> str | None:
+        """As far as is known. It runs nothing on the device, which `check` does."""
+        if reason := faults.set_aside.get(faults.GPU) or faults.set_aside.get(self.name):
+            return reason
+        found = device.probe()
+        return found if isinstance(found, str) else None
+
+    def check(self) -> str | None:
+        """As `unavailable`, once the route has been compared with the CPU."""
+        try:
+            self._require_agreement()
+        except Fault as fault:
+            return str(fault)
+        return None
+
+    def plan(self, problem: Problem, machine: Machine) -> Plan:
+        self._require_agreement()
+        return self.unchecked_plan(problem, _scratch_bytes(machine))
+
+    def _require_agreement(self) -> None:
+        if self.unavailable() is None and not self._agrees:
+            from autodispatch._routes.cuda.comparison import disagreement
+
+            if complaint := disagreement(self.unchecked_plan):
+                faults.set_aside[self.name] = f"route {self.name!r} is set aside: {complaint}"
+            self._agrees = not complaint
+        if reason := self.unavailable():
+            raise faults.RouteFailed(reason)
+
+    @abstractmethod
+    def work(self, problem: Problem, machine: Machine) -> Work: ...
+
+    @abstractmethod
+    def unchecked_plan(self, problem: Problem, scratch_bytes: int) -> Plan: ...
+
+
+class FusedRoute(GpuRoute):
+    name = "cupy-fused"
+    #: Guesses from published figures: a multiprocessor has 128 float32 and 2 float64 lanes.
+    estimates: Mapping[str, float] = {
+        "call": 2e-5,
+        "launches": 3e-6,
+        "statements": 3e-7,
+        "multiply_adds": 1.2e-11,
+        "multiply_adds_float64": 3.5e-10,
+        "weights": 1e-10,
+        "arithmetic": 5e-11,
+        "functions": 1.5e-10,
+        "functions_float64": 1e-8,
+        "bytes": 2.5e-12,
+    }
+
+    def work(self, problem: Problem, machine: Machine) -> Work:
+        from autodispatch._routes.cuda.work import fused_work
+
+        return fused_work(problem, _gpu_of(machine), _scratch_bytes(machine))
+
+    def unchecked_plan(self, problem: Problem, scratch_bytes: int) -> Plan:
+        from autodispatch._routes.cuda.fused import FusedPlan
+
+        return FusedPlan(problem, scratch_bytes)
+
+
+class CupyRoute(GpuRoute):
+    name = "cupy"
+    #: Guesses from published figures, for a GPU of 20 TFLOP/s and 400 GB/s.
+    estimates: Mapping[str, float] = {
+        "call": 5e-5,
+        "statements": 2e-5,
+        "products": 1.5e-5,
+        "multiply_adds": 1.5e-13,
+        "multiply_adds_float64": 3e-12,
+        "weights": 1e-11,
+        "activations": 1e-11,
+        "arithmetic": 8e-12,
+        "functions": 2e-12,
+        "functions_float64": 7e-11,
+    }
+
+    def work(self, problem: Problem, machine: Machine) -> Work:
+        from autodispatch._routes.cuda.work import cupy_work
+
+        _gpu_of(machine)
+        return cupy_work(problem, _scratch_bytes(machine))
+
+    def unchecked_plan(self, problem: Problem, scratch_bytes: int) -> Plan:
+        from autodispatch._routes.cuda.stepwise import StepwisePlan
+
+        return StepwisePlan(problem, scratch_bytes)

@@ -1,0 +1,64 @@
+"""The work of each GPU route, counted from the problem and the device's limits alone."""
+
+from autodispatch._routes.arrays.route import array_work
+from autodispatch._routes.census import census
+from autodispatch._routes.cuda.geometry import QUAD, Team, ceil_div, dimensions, grid_for, round_up
+from autodispatch._routes.machine import Gpu
+from autodispatch._routes.protocol import Work
+from autodispatch._spec.problem import ITEMSIZE, Problem
+from autodispatch._spec.program import Accumulate, Product, Simple, walk
+
+
+def fused_work(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Work:
+    """The work of the busiest multiprocessor. Memory traffic is the whole device's, in bytes."""
+    grid = grid_for(problem, gpu, scratch_bytes)
+    program, team = grid.program, grid.body.team
+    body, finish = census(program)
+    members, steps, itemsize = problem.members, problem.steps, ITEMSIZE[program.dtype]
+    in_turn = steps * ceil_div(grid.n_tiles, grid.n_blocks)
+    tiles = in_turn * ceil_div(grid.n_blocks * members, gpu.n_multiprocessors)
+    rows = tiles * min(team.rows, problem.rows)
+    finishes = steps * ceil_div(members, gpu.n_multiprocessors)
+    padded = sum(runs * _padded_size(each, team) for each, runs in walk(program.body))
+    weights = sum(runs * matrix.n_in * matrix.n_out for matrix, runs in body.matrices)
+    partials = 0 if program.gradient is None else grid.n_blocks * problem.n_bytes(program.gradient)
+    launches = grid.has_body + grid.has_partials + grid.has_finish
+    work = {
+        "call": 1,
+        "launches": launches * (steps if program.repeats else 1),
+        "statements": in_turn * body.statements + steps * finish.statements,
+        "multiply_adds": tiles * team.rows * padded,
+        "weights": tiles * weights * itemsize / 4,
+        "arithmetic": rows * (body.arithmetic + body.moved) + finishes * finish.arithmetic,
+        "functions": rows * body.functions + finishes * finish.functions,
+        "bytes": steps * (members * problem.rows * body.moved * itemsize + 2 * partials),
+    }
+    return _by_precision(work, program.dtype)
+
+
+def _padded_size(statement: Simple, team: Team) -> int:
+    """Multiply-adds for one row, those of idle lanes included."""
+    if isinstance(statement, Accumulate):
+        return round_up(statement.matrix.n_in, QUAD) * round_up(statement.matrix.n_out, QUAD)
+    if not isinstance(statement, Product):
+        return 0
+    depth, width = dimensions(statement)
+    if team.stages_weights:
+        return depth * round_up(width, QUAD * team.panel(statement).column_lanes)
+    return round_up(depth, team.lanes_per_sum(statement)) * width
+
+
+def cupy_work(problem: Problem, scratch_bytes: int) -> Work:
+    """The interpreter's, where a statement is a kernel or two and a product serves all members."""
+    work = array_work(problem, scratch_bytes)
+    del work["operations"]
+    work["products"] /= problem.members
+    return _by_precision(work, problem.task.dtype)
+
+
+def _by_precision(work: Work, dtype: str) -> Work:
+    """One GPU is twice as slow in float64 and another 64 times, so that has terms of its own."""
+    if dtype == "float64":
+        for term in ("multiply_adds", "functions"):
+            work[f"{term}_float64"] = work.pop(term)
+    return work

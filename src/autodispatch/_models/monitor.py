@@ -77,6 +77,11 @@ class Monitor:
         return self._callback is not None or self._validate is not None
 
     @property
+    def epochs_ahead(self) -> int:
+        """How many epochs may run before `record` sees them."""
+        return self.epochs - self.epoch
+
+    @property
     def done(self) -> bool:
         return self.epoch >= self.epochs or bool(self.stopped.all())
 

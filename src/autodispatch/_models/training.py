@@ -18,7 +18,7 @@ from autodispatch._models.network import Network
 from autodispatch._models.optimizers import Adam, Optimizer, check_optimizer
 from autodispatch._routes import places
 from autodispatch._routes.places import Array, Place
-from autodispatch._routes.protocol import Route
+from autodispatch._routes.protocol import Plan, Route
 from autodispatch._spec.problem import Problem
 from autodispatch._spec.shuffle import Shuffle, shuffle_key
 from autodispatch._spec.training import Step
@@ -75,6 +75,7 @@ def fit(
     patience: int | None,
     callback: Callback | None,
     progress: bool | None,
+    loop: "Callable[..., Epochs] | None" = None,
 ) -> History:
     n_rows = _n_rows(layout)
     layout.refuse_non_finite(operands)
@@ -89,7 +90,8 @@ def fit(
             batch_rows = _batch_rows(batch_size, n_rows)
             key = _shuffle_seed(seed) if shuffle and batch_rows < n_rows else None
             task = Step(model._structure, layout.objective, optimizer._rule, key is not None)
-            Epochs(model, task, layout, operands, optimizer, batch_rows, key, monitor).run()
+            loop = loop or Epochs
+            loop(model, task, layout, operands, optimizer, batch_rows, key, monitor).run()
         return monitor.history()
 
 
@@ -166,8 +168,8 @@ class Epochs:
             key, Call(problem, place)
         )
         self.losses = np.zeros((members, self.window))
-        #: Steps run in the current window, and the optimizer's count when that began.
-        self.position = self.first_step = 0
+        #: Steps run in the current window, and the optimizer's count when the fit began.
+        self.position, self.first_step = 0, int(optimizer._bind(model).steps.max())
 
     def run(self) -> None:
         model, optimizer = self.model, self.optimizer
@@ -186,14 +188,11 @@ class Epochs:
         # The clock sets only how often Python looks in. No result depends on that.
         seconds_per_step = call.prices.get(route.name, np.inf) / call.problem.steps
         while not monitor.done:
-            n_epochs = min(self.window, monitor.epochs - monitor.epoch)
+            n_epochs = min(self.window, monitor.epochs_ahead)
             if not self.position:
-                self.first_step = int(self.optimizer._bind(model).steps.max())
                 self.losses.fill(0)
             if self.seed is not None:
-                key = shuffle_key(self.seed, self.first_step, self.n_batches, self.n_rows)
-                shuffle = Problem(Shuffle(), self.n_rows, self.window, extents=(("key", 1, 1),))
-                call.plan(route, shuffle)(np.array(key, checks.INT64), data[-1])
+                self._shuffle(route, self.seed, data[-1])
             while self.position < n_epochs * self.n_batches:
                 n_steps = max(1, int(_SECONDS_PER_ADVANCE / seconds_per_step))
                 if place is not None:  # Wait for a GPU at most once an epoch.
@@ -201,9 +200,19 @@ class Epochs:
                 n_steps = min(n_steps, n_epochs * self.n_batches - self.position)
                 began, losses = time.perf_counter(), self.losses.copy()
                 arguments = [gradient, losses, *data, self.position, self.position + n_steps]
-                self.optimizer._advance(model, plan, place, arguments, n_steps, monitor.stopped)
+                self._advance(plan, place, arguments, n_steps)
                 self.position, self.losses = self.position + n_steps, losses
                 seconds_per_step = (time.perf_counter() - began + 1e-9) / n_steps
                 monitor.show(monitor.epoch + self.position / self.n_batches)
             self.position = 0
             monitor.record(self.losses[:, :n_epochs])
+
+    def _shuffle(self, route: Route, seed: int, order: Array) -> None:
+        """Write the order of rows for the epochs ahead: the same again if a fault repeats this."""
+        first_step = self.first_step + self.monitor.epoch * self.n_batches
+        key = shuffle_key(seed, first_step, self.n_batches, self.n_rows)
+        shuffle = Problem(Shuffle(), self.n_rows, self.window, extents=(("key", 1, 1),))
+        self.call.plan(route, shuffle)(np.array(key, checks.INT64), order)
+
+    def _advance(self, plan: Plan, place: Place, arguments: list[Any], n_steps: int) -> None:
+        self.optimizer._advance(self.model, plan, place, arguments, n_steps, self.monitor.stopped)

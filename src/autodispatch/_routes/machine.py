@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 DEFAULT_WORKSPACE_BYTES = 256 << 20
+MOST_THREADS = 256
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,5 @@
-"""The back end that compiles a program to vector code."""
+"""The back end that compiles a program to explicit vector code, through Numba."""
 
-ROUTES = ()
+from autodispatch._routes.cpu.route import NumbaRoute
+
+ROUTES = (NumbaRoute("numba", threaded=False), NumbaRoute("numba-threads", threaded=True))

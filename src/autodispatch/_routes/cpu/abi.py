@@ -1,0 +1,66 @@
+"""The tables of 64-bit words through which Python, the launcher, kernels and workers talk."""
+
+from enum import IntEnum
+
+CACHE_LINE = 64
+MOST_OPERANDS = 16
+
+
+class Header(IntEnum):
+    """What a plan fixes. From OPERANDS on come an `OperandWord` group for each operand."""
+
+    KERNEL = 0
+    FORK = 1
+    POOL = 2
+    N_ARGUMENTS = 3
+    N_OPERANDS = 4
+    RELEASES_GIL = 5
+    CANCELLED = 6
+    ROWS = 7
+    MEMBERS = 8
+    MEMBER_THREADS = 9
+    SLABS = 10
+    SLAB_THREADS = 11
+    #: Workspace for each of the MEMBER_THREADS: SLABS of sums, then SLAB_THREADS of scratch.
+    WORKSPACE_BYTES = 12
+    OPERANDS = 13
+
+
+class OperandWord(IntEnum):
+    SLOTS = 0
+    ROWS = 1
+    SLOT_STRIDE = 2
+    ROW_STRIDE = 3
+
+
+class Frame(IntEnum):
+    """One call. A kernel copies it, and fills in the words from MEMBER on for its slabs."""
+
+    HEADER = 0
+    WORKSPACE = 1
+    FIRST = 2
+    STOP = 3
+    MEMBER = 4
+    ITERATION = 5
+    FIRST_ROW = 6
+    N_ROWS = 7
+    #: The address of each operand's data.
+    OPERANDS = 8
+
+
+class Pool(IntEnum):
+    """Words that different threads write lie on different cache lines."""
+
+    #: The job's thread count in the high half, and its unclaimed tasks in the low half.
+    CLAIM = 0
+    TASK = 1
+    FRAME = 2
+    N_TASKS = 3
+    N_DONE = 8
+    BUSY = 16
+    #: A line for each thread: whether it is parked, and the lock that it parks on.
+    WORKERS = 24
+
+
+WORDS_PER_WORKER = CACHE_LINE // 8
+PARKED, LOCK = 0, 1

@@ -1,0 +1,192 @@
+"""exp, log, tanh and the rest as branch-free arithmetic, good to a few ulp in either dtype.
+
+Each reduces its argument to a short interval and evaluates a polynomial there. The polynomials
+are derived when a kernel is generated, by truncating a Chebyshev series.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from autodispatch._spec.expr import (
+    Apply,
+    Expr,
+    apply,
+    as_expr,
+    cast,
+    equal,
+    maximum,
+    minimum,
+    where,
+)
+
+_LN2 = Fraction("0.6931471805599453094172321214581765680755")
+_PI = Fraction("3.1415926535897932384626433832795028841972")
+_ERFC_MIDPOINT = 3.75  # Shepherd and Laframboise, Mathematics of Computation 36 (1981).
+
+
+class Format(NamedTuple):
+    """A floating-point format, and the degree that each polynomial needs to fill it."""
+
+    integer: str
+    mantissa_bits: int
+    bias: int
+    #: sin and cos reduce arguments below 2 to this power themselves, and leave the rest to libm.
+    angle_bits: int
+    exp_degree: int
+    log_degree: int
+    sin_degree: int
+    erfc_degree: int
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds to an integer, which is left in the low bits of the mantissa."""
+        return 1.5 * 2.0**self.mantissa_bits
+
+
+FORMATS = {
+    "float32": Format("int32", 23, 127, 13, 4, 2, 4, 10),
+    "float64": Format("int64", 52, 1023, 24, 9, 7, 8, 24),
+}
+
+
+def _bits(x: Expr) -> Expr:
+    return Apply(FORMATS[x.dtype].integer, x.width, "reinterpret", (x,))
+
+
+def _from_bits(bits: Expr, dtype: str) -> Expr:
+    return Apply(dtype, bits.width, "reinterpret", (bits,))
+
+
+def _pieces(value: Fraction, n_bits: int, n_pieces: int) -> list[float]:
+    """Floats that add up to `value`, all but the last so short that their multiples are exact."""
+    pieces = []
+    for _ in range(n_pieces - 1):
+        mantissa, exponent = math.frexp(value)
+        pieces.append(math.ldexp(round(mantissa * 2**n_bits), exponent - n_bits))
+        value -= Fraction(pieces[-1])
+    return [*pieces, float(value)]
+
+
+@cache
+def _economised(taylor: tuple[float, ...], low: float, high: float, degree: int) -> list[float]:
+    series = Polynomial(taylor).convert(domain=[low, high], kind=Chebyshev)
+    return list(series.truncate(degree + 1).convert(kind=Polynomial).coef)
+
+
+def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
+    value = as_expr(float(coefficients[-1]), x.dtype)
+    for coefficient in coefficients[-2::-1]:
+        value = value * x + float(coefficient)
+    return value
+
+
+def _exp_parts(x: Expr, n_pieces: int) -> tuple[Expr, Expr]:
+    """2^n and expm1(r), for x = n ln 2 + r. 2^n is 0 if x is far below zero."""
+    form = FORMATS[x.dtype]
+    x = maximum(x, -form.bias * math.log(2))
+    shifted = x * (1 / math.log(2)) + (form.rounder + form.bias)
+    n, r = shifted - (form.rounder + form.bias), x
+    for piece in _pieces(_LN2, form.mantissa_bits - 11, n_pieces):
+        r = r - n * piece
+    taylor = tuple(1 / math.factorial(k + 2) for k in range(16))
+    tail = _horner(r, _economised(taylor, -0.35, 0.35, form.exp_degree))
+    power = _from_bits(apply("left_shift", _bits(shifted), form.mantissa_bits), x.dtype)
+    return power, tail * (r * r) + r
+
+
+def _exp(x: Expr) -> Expr:
+    power, rest = _exp_parts(minimum(x, (FORMATS[x.dtype].bias + 1) * math.log(2)), 2)
+    return (1 + rest) * power
+
+
+def _expm1(x: Expr) -> Expr:
+    power, rest = _exp_parts(minimum(x, FORMATS[x.dtype].bias * math.log(2)), 2)
+    return power * rest + (power - 1)
+
+
+def _tanh(x: Expr) -> Expr:
+    """|tanh x| = -e / (e + 2) with e = expm1(-2|x|), in which an error in n ln 2 dies away."""
+    power, rest = _exp_parts(-2 * abs(x), 1)
+    e = power * rest + (power - 1)
+    return apply("copysign", e / (e + 2), x)
+
+
+def _log_of_normal(x: Expr) -> Expr:
+    """n ln 2 + 2 atanh(s), for x = 2^n m, with m within a factor sqrt 2 of 1, s = (m-1) / (m+1)."""
+    form = FORMATS[x.dtype]
+    root_half = int(np.array(math.sqrt(0.5), x.dtype).view(form.integer))
+    n = (_bits(x) - root_half) >> form.mantissa_bits
+    m = _from_bits(_bits(x) - apply("left_shift", n, form.mantissa_bits), x.dtype)
+    s = (m - 1) / (m + 1)
+    square = s * s
+    taylor = tuple(2 / (2 * k + 3) for k in range(14))
+    tail = _horner(square, _economised(taylor, 0, 0.03, form.log_degree))
+    return cast(cast(n, "int32"), x.dtype) * math.log(2) + (s * square * tail + 2 * s)
+
+
+def _log(x: Expr) -> Expr:
+    edge = where(equal(x, 0), -math.inf, where(x > 0, x, math.nan))
+    return where((x > 0) & (x < math.inf), _log_of_normal(x), edge)
+
+
+def _log1p(x: Expr) -> Expr:
+    """For finite x > -1. The second term restores what rounding 1 + x lost."""
+    u = 1 + x
+    return _log_of_normal(u) + (x - (u - 1)) / u
+
+
+@cache
+def _scaled_erfc(degree: int) -> list[float]:
+    """(1 + 2a) exp(a^2) erfc(a), which is smooth in t = (a - midpoint) / (a + midpoint)."""
+    from scipy.special import erfcx
+
+    t = np.cos(np.pi * (np.arange(400) + 0.5) / 400)
+    a = _ERFC_MIDPOINT * (1 + t) / (1 - t)
+    values = (1 + 2 * a) * erfcx(a)
+    series = Chebyshev.fit(t, values, degree, domain=[-1, 1])
+    series += Chebyshev.fit(t, values - series(t), degree, domain=[-1, 1])  # Refined once.
+    return list(series.convert(kind=Polynomial).coef)
+
+
+def _erfc(x: Expr) -> Expr:
+    a = minimum(abs(x), 30)
+    t = (a - _ERFC_MIDPOINT) / (a + _ERFC_MIDPOINT)
+    tail = _exp(-a * a) * _horner(t, _scaled_erfc(FORMATS[x.dtype].erfc_degree)) / (1 + 2 * a)
+    return where(x < 0, 2 - tail, tail)
+
+
+def _wave(x: Expr, phase: float) -> Expr:
+    """sin(x + phase pi) = (-1)^n sin r, for x = (n - phase) pi + r."""
+    form = FORMATS[x.dtype]
+    turns = x * (1 / math.pi)
+    shifted = (turns + phase if phase else turns) + form.rounder
+    multiple, r = (shifted - form.rounder) - phase, x
+    for piece in _pieces(_PI, form.mantissa_bits + 1 - form.angle_bits, 3):
+        r = r - multiple * piece
+    square = r * r
+    taylor = tuple((-1) ** (k + 1) / math.factorial(2 * k + 3) for k in range(13))
+    value = r * square * _horner(square, _economised(taylor, 0, 2.5, form.sin_degree)) + r
+    sign = apply("left_shift", _bits(shifted), 8 * np.dtype(x.dtype).itemsize - 1)
+    near = _from_bits(_bits(value) ^ sign, x.dtype)
+    far = abs(x) >= 2.0**form.angle_bits
+    return Apply(x.dtype, x.width, "libm_cos" if phase else "libm_sin", (far, x, near))
+
+
+#: In terms of the other primitives, and of reinterpret, left_shift, copysign, libm_sin and libm_cos.
+EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
+    "exp": _exp,
+    "expm1": _expm1,
+    "tanh": _tanh,
+    "log": _log,
+    "log1p": _log1p,
+    "erfc": _erfc,
+    "sin": lambda x: _wave(x, 0),
+    "cos": lambda x: _wave(x, 0.5),
+    "step": lambda x: where(x > 0, 1, x),
+}

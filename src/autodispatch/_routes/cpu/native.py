@@ -1,0 +1,206 @@
+"""The code that all kernels share: the door from Python, and the pool of threads behind it."""
+
+import os
+from typing import Any
+
+from llvmlite import ir
+
+from autodispatch._routes.cpu.abi import (
+    CACHE_LINE,
+    LOCK,
+    MOST_OPERANDS,
+    PARKED,
+    WORDS_PER_WORKER,
+    Frame,
+    Header,
+    Pool,
+)
+from autodispatch._routes.cpu.code import ADDRESS, BYTE, I32, VOID, WORD, Code, Index, Int, Pointer
+from autodispatch._routes.machine import Target
+
+#: A NumPy array's data pointer follows the object's head, in every version of NumPy's ABI.
+_ARRAY_DATA = object.__basicsize__ // 8
+#: A call whose workspace fits in this takes it from the stack.
+_STACK_BYTES = 64 << 10
+#: A waiting thread offers its core to others after this many spins. A worker parks after
+#: `_YIELDS` such offers, a few hundred microseconds: long enough to bridge a training step.
+_SPINS, _YIELDS = 128, 96
+_YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
+_X86_FLUSH_TO_ZERO, _ARM_FLUSH_TO_ZERO = 0x8040, 1 << 24
+
+
+class NativeWriter:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def define(self, module: Any, prefix: str) -> None:
+        self.module, self.prefix = module, prefix
+        self.set_mode = self._define_set_mode()
+        self.flush_to_zero = self._define_flush_to_zero()
+        self.claim = self._define_claim()
+        self.fork = self._define_fork()
+        self._define_serve()
+        self._define_launch()
+
+    def _function(self, name: str, arguments: list[Any], result: Any = VOID) -> Code:
+        return Code(self.module, self.prefix + name, arguments, result, exported=True)
+
+    def _define_set_mode(self) -> Code:
+        """set_mode(mode): write the thread's floating-point control register."""
+        code = self._function("set_mode", [WORD])
+        (mode,) = code.arguments
+        if self.target.is_x86:
+            slot = code.stack(WORD)
+            slot[0] = mode
+            code.call("llvm.x86.sse.ldmxcsr", slot)
+        elif self.target.is_arm:
+            code.call("llvm.aarch64.set.fpcr", mode)
+        code.builder.ret_void()
+        return code
+
+    def _define_flush_to_zero(self) -> Code:
+        """flush_to_zero() -> the mode before. Denormals can cost a hundred cycles each."""
+        code = self._function("flush_to_zero", [], WORD)
+        slot = code.stack(WORD)
+        slot[0] = 0
+        if self.target.is_x86:
+            code.call("llvm.x86.sse.stmxcsr", slot)
+        elif self.target.is_arm:
+            slot.store(code.call("llvm.aarch64.get.fpcr", result=WORD))
+        mode = Int(code, code.builder.zext(slot.load(I32), WORD))
+        code.call(
+            self.set_mode, mode | (_X86_FLUSH_TO_ZERO if self.target.is_x86 else _ARM_FLUSH_TO_ZERO)
+        )
+        code.builder.ret(mode.value)
+        return code
+
+    def _relax(self, code: Code, n_spins: Pointer) -> None:
+        """One turn of a wait, so that threads which outnumber the cores still get on."""
+        if self.target.is_x86:
+            code.call("llvm.x86.sse2.pause")
+        elif self.target.is_arm:
+            code.call("llvm.aarch64.isb", I32(15))
+        n_spins[0] += 1
+        with code.when((n_spins[0] & (_SPINS - 1)).equals(0)):
+            code.call(_YIELD, result=I32)
+
+    @staticmethod
+    def _has_work(claim: Int, thread: Index) -> Any:
+        return claim.code.builder.and_((claim & 0xFFFFFFFF) > 0, (claim >> 32) > thread)
+
+    def _define_claim(self) -> Code:
+        """claim(pool, thread): run tasks until none is left.
+
+        The job's other words are read only while a claim is held, when the job cannot end.
+        """
+        code = Code(self.module, "claim", [ADDRESS, WORD])
+        pool, thread = code.arguments
+        with code.forever() as proceed_if:
+            claim = (pool + Pool.CLAIM).watch()
+            proceed_if(self._has_work(claim, thread))
+            with code.when((pool + Pool.CLAIM).replace(claim, claim - 1)):
+                index = pool[Pool.N_TASKS] - (claim & 0xFFFFFFFF)
+                code.call(pool.follow(Pool.TASK), pool.follow(Pool.FRAME), index, thread)
+                (pool + Pool.N_DONE).atomically("add", 1)
+        code.builder.ret_void()
+        return code
+
+    def _define_fork(self) -> Code:
+        """fork(pool, n_threads, task, frame, n_tasks): return when all the tasks have run.
+
+        The caller is thread 0, and waits only for tasks that a worker has begun. If the pool is
+        busy it runs them all itself, which changes no result.
+        """
+        code = self._function("fork", [ADDRESS, WORD, ADDRESS, ADDRESS, WORD])
+        pool, n_threads, task, frame, n_tasks = code.arguments
+        with code.when(n_threads > 1), code.when((pool + Pool.BUSY).replace(0, 1)):
+            pool[Pool.TASK], pool[Pool.FRAME], pool[Pool.N_TASKS] = task, frame, n_tasks
+            pool[Pool.N_DONE] = 0
+            (pool + Pool.CLAIM).atomically("xchg", n_threads * (1 << 32) + n_tasks)
+            with code.each(1, n_threads) as thread:
+                worker = pool + Pool.WORKERS + thread * WORDS_PER_WORKER
+                parked = worker + PARKED
+                with code.when(parked.watch().equals(1)), code.when(parked.replace(1, 0)):
+                    code.call("PyThread_release_lock", worker.follow(LOCK))
+            code.call(self.claim, pool, 0)
+            n_spins = code.stack(WORD)
+            n_spins[0] = 0
+            with code.forever() as proceed_if:
+                proceed_if((pool + Pool.N_DONE).watch() < n_tasks)
+                self._relax(code, n_spins)
+            (pool + Pool.BUSY).atomically("xchg", 0)
+            code.builder.ret_void()
+        with code.each(0, n_tasks) as index:
+            code.call(task, frame, index, 0)
+        code.builder.ret_void()
+        return code
+
+    def _define_serve(self) -> None:
+        """serve(pool, thread): a worker's whole life. Its lock is held whenever it is awake."""
+        code = self._function("serve", [ADDRESS, WORD])
+        pool, thread = code.arguments
+        worker = pool + Pool.WORKERS + thread * WORDS_PER_WORKER
+        code.call(self.flush_to_zero)
+        n_spins = code.stack(WORD)
+        n_spins[0] = 0
+        with code.forever():
+            with code.when(self._has_work((pool + Pool.CLAIM).watch(), thread)):
+                code.call(self.claim, pool, thread)
+                n_spins[0] = 0
+            self._relax(code, n_spins)
+            with code.when(n_spins[0] >= _SPINS * _YIELDS):
+                (worker + PARKED).atomically("xchg", 1)
+                # A job posted just before that found no one to wake, so look once more.
+                with (
+                    code.when(self._has_work((pool + Pool.CLAIM).watch(), thread)),
+                    code.when((worker + PARKED).replace(1, 0)),
+                ):
+                    n_spins[0] = 0
+                with code.when(n_spins[0] > 0):
+                    code.call("PyThread_acquire_lock", worker.follow(LOCK), I32(1), result=I32)
+                    n_spins[0] = 0
+        code.builder.unreachable()
+
+    def _define_launch(self) -> None:
+        """launch(header, args, n_args): a built-in Python function, by the METH_FASTCALL protocol.
+
+        It trusts its arguments, which were checked when the plan was made for their shapes.
+        """
+        code = self._function("launch", [ADDRESS, ADDRESS, WORD], ADDRESS)
+        builder, null = code.builder, ir.Constant(ADDRESS, None)
+        plan, args, n_args = code.arguments
+        header = plan.follow(_ARRAY_DATA)
+        with code.when(n_args.differs(header[Header.N_ARGUMENTS])):
+            code.call("PyErr_BadArgument", result=I32)
+            builder.ret(null)
+        frame = code.stack(WORD, Frame.OPERANDS + MOST_OPERANDS)
+        frame[Frame.HEADER], frame[Frame.FIRST], frame[Frame.STOP] = header, 0, 1
+        n_operands = header[Header.N_OPERANDS]
+        with code.each(0, n_operands) as i:
+            frame[i + Frame.OPERANDS] = args.follow(i)[_ARRAY_DATA]
+        with code.each(n_operands, n_args) as i:
+            number = code.call("PyLong_AsLongLong", args.follow(i), result=WORD)
+            frame[i - n_operands + Frame.FIRST] = Int(code, number)
+
+        n_threads, heap = header[Header.MEMBER_THREADS], code.stack(WORD)
+        n_bytes = n_threads * header[Header.WORKSPACE_BYTES]
+        frame[Frame.WORKSPACE], heap[0] = code.stack(BYTE, _STACK_BYTES), 0
+        with code.when(n_bytes > _STACK_BYTES):
+            heap.store(code.call("PyMem_RawMalloc", n_bytes + CACHE_LINE, result=ADDRESS))
+            with code.when(heap[0].equals(0)):
+                builder.ret(code.call("PyErr_NoMemory", result=ADDRESS))
+            frame[Frame.WORKSPACE] = (heap[0] + (CACHE_LINE - 1)) & -CACHE_LINE
+
+        interpreter, releases = code.stack(WORD), header[Header.RELEASES_GIL].differs(0)
+        with code.when(releases):
+            interpreter.store(code.call("PyEval_SaveThread", result=ADDRESS))
+        mode = code.call(self.flush_to_zero)
+        kernel, pool = header.follow(Header.KERNEL), header.follow(Header.POOL)
+        code.call(self.fork, pool, n_threads, kernel, frame, header[Header.MEMBERS])
+        code.call(self.set_mode, mode)
+        with code.when(heap[0].differs(0)):
+            code.call("PyMem_RawFree", heap.follow(0))
+        with code.when(releases):
+            code.call("PyEval_RestoreThread", interpreter.follow(0))
+        code.call("Py_IncRef", plan)
+        builder.ret(plan.value)

@@ -1,0 +1,75 @@
+"""The `numba` and `numba-threads` routes: the same kernels, on one thread or on several."""
+
+import sys
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from autodispatch._routes.cpu.abi import Header
+from autodispatch._routes.cpu.geometry import geometry
+from autodispatch._routes.cpu.schedule import Schedule, schedule
+from autodispatch._routes.cpu.work import ESTIMATES, count_work
+from autodispatch._routes.machine import Machine, target
+from autodispatch._routes.protocol import Device, Plan, Work
+from autodispatch._spec.problem import Problem, Task
+
+if TYPE_CHECKING:
+    from autodispatch._routes.cpu.compiler import Definer, Library
+
+#: In the units of `Schedule.cost`. Under a few microseconds, keeping the GIL is kinder to other
+#: threads than competing for it; over a few tenths of a second, Ctrl-C must not wait.
+_RELEASE_GIL_FROM, _INTERRUPTIBLE_FROM = 2e4, 1e9
+
+
+class NumbaRoute:
+    device: Device = "cpu"
+    estimates: Mapping[str, float] = ESTIMATES
+
+    def __init__(self, name: str, threaded: bool) -> None:
+        self.name, self._threaded = name, threaded
+
+    def unavailable(self) -> None:
+        return None
+
+    def _schedule(self, problem: Problem, machine: Machine) -> Schedule:
+        return schedule(problem, machine, machine.threads if self._threaded else 1)
+
+    def work(self, problem: Problem, machine: Machine) -> Work:
+        return count_work(problem, self._schedule(problem, machine))
+
+    def plan(self, problem: Problem, machine: Machine) -> Plan:
+        from autodispatch._routes.cpu.runtime import runtime
+
+        program, plan = problem.task.program, self._schedule(problem, machine)
+        cost = plan.cost if program.repeats else plan.cost * problem.steps
+        fixed = {
+            Header.N_ARGUMENTS: len(program.operands) + 2 * program.repeats,
+            Header.N_OPERANDS: len(program.operands),
+            Header.RELEASES_GIL: plan.cost * problem.steps > _RELEASE_GIL_FROM,
+            Header.ROWS: problem.rows,
+            Header.MEMBERS: problem.members,
+            Header.MEMBER_THREADS: plan.member_threads,
+            Header.SLABS: plan.slabs,
+            Header.SLAB_THREADS: plan.slab_threads,
+            Header.WORKSPACE_BYTES: plan.workspace_bytes,
+        }
+        words = [fixed.get(word, 0) for word in Header if word is not Header.OPERANDS]
+        for operand in program.operands:
+            words += [*problem.shape(operand)[:2], *problem.strides(operand)]
+        library = _kernel(problem.task, plan.geometry.across_rows)
+        return runtime().plan(library, words, cost > _INTERRUPTIBLE_FROM)
+
+
+@lru_cache(maxsize=256)
+def _kernel(task: Task, across_rows: bool) -> "Library":
+    from autodispatch._routes.cpu import compiler
+
+    def definer() -> "Definer":
+        from autodispatch._routes.cpu.kernel import KernelWriter
+
+        layout = geometry(task.program, target().vectors, across_rows)
+        return KernelWriter(task.program, layout, target()).define
+
+    source = Path(str(sys.modules[type(task).__module__].__file__)).parent
+    return compiler.load(f"{task!r}, across_rows={across_rows}", definer, source)

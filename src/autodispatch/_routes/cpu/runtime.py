@@ -1,0 +1,144 @@
+"""Python's side of the shared native code: callables for plans, workers, floating-point mode."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from autodispatch._routes.cpu import compiler
+from autodispatch._routes.cpu.abi import CACHE_LINE, LOCK, WORDS_PER_WORKER, Header, Pool
+from autodispatch._routes.machine import MOST_THREADS, target
+from autodispatch._routes.protocol import Plan
+
+_METH_FASTCALL = 0x80
+_SECONDS_BETWEEN_SIGNAL_CHECKS = 0.05
+_WORD, _ADDRESS, _OBJECT = ctypes.c_int64, ctypes.c_void_p, ctypes.py_object
+_PYTHON_SYMBOLS = (
+    "Py_IncRef",
+    "PyErr_BadArgument",
+    "PyErr_NoMemory",
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
+    "PyLong_AsLongLong",
+    "PyMem_RawFree",
+    "PyMem_RawMalloc",
+    "PyThread_acquire_lock",
+    "PyThread_release_lock",
+)
+
+
+def _python(name: str, result: Any, *arguments: Any) -> Any:
+    """A function of CPython's C API, without touching the shared `ctypes.pythonapi` signatures."""
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", _ADDRESS),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class _Words(np.ndarray[Any, Any]):
+    """A plan's header, which keeps its kernel loaded."""
+
+    library: compiler.Library
+
+
+class Runtime:
+    def __init__(self) -> None:
+        for name in _PYTHON_SYMBOLS:
+            address = ctypes.cast(getattr(ctypes.pythonapi, name), _ADDRESS).value
+            compiler.llvm.add_symbol(name, address)
+        self._library = library = compiler.load("runtime", _definer)
+        self.flush_to_zero = ctypes.PYFUNCTYPE(_WORD)(library.address("flush_to_zero"))
+        self.set_mode = ctypes.PYFUNCTYPE(None, _WORD)(library.address("set_mode"))
+        self._serve = ctypes.CFUNCTYPE(None, _ADDRESS, _WORD)(library.address("serve"))
+        self._fork = library.address("fork")
+        self._launch = _MethodDefinition(b"kernel", library.address("launch"), _METH_FASTCALL, None)
+        self._new_function = _python("PyCFunction_NewEx", _OBJECT, _ADDRESS, _OBJECT, _ADDRESS)
+        self._new_pool()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._new_pool)
+        # Workers outlive the interpreter's shutdown, so their code and their pool must as well.
+        _python("Py_IncRef", None, _OBJECT)(self)
+
+    def _new_pool(self) -> None:
+        n_words = Pool.WORKERS + MOST_THREADS * WORDS_PER_WORKER
+        memory = _python("PyMem_RawCalloc", _ADDRESS, ctypes.c_size_t, ctypes.c_size_t)
+        address = memory(8 * n_words + CACHE_LINE, 1)
+        self._pool = (_WORD * n_words).from_address(address + -address % CACHE_LINE)
+        self._n_threads, self._growing = 1, threading.Lock()
+
+    def _start_workers(self, n_threads: int) -> None:
+        """A worker that cannot be started is only missed: the caller runs what is unclaimed."""
+        with self._growing, suppress(RuntimeError):
+            while self._n_threads < n_threads:
+                lock = _python("PyThread_allocate_lock", _ADDRESS)()
+                _python("PyThread_acquire_lock", ctypes.c_int, _ADDRESS, ctypes.c_int)(lock, 1)
+                thread = self._n_threads
+                self._pool[Pool.WORKERS + thread * WORDS_PER_WORKER + LOCK] = lock
+                arguments = ctypes.addressof(self._pool), thread
+                self._n_threads += 1
+                name = f"autodispatch-{thread}"
+                threading.Thread(target=self._serve, args=arguments, name=name, daemon=True).start()
+
+    def plan(self, library: compiler.Library, words: list[int], interruptible: bool) -> Plan:
+        """The callable for a kernel and a header, whose addresses are filled in here."""
+        header = np.array(words, np.int64).view(_Words)
+        header.library = library
+        header[Header.KERNEL], header[Header.FORK] = library.address("kernel"), self._fork
+        header[Header.POOL] = ctypes.addressof(self._pool)
+        self._start_workers(max(words[Header.MEMBER_THREADS], words[Header.SLAB_THREADS]))
+        if interruptible:
+            return lambda *args: self._run_interruptibly(header, args)
+        return self._function(header)
+
+    def _function(self, header: _Words) -> Plan:
+        return self._new_function(ctypes.addressof(self._launch), header, None)  # type: ignore[no-any-return]
+
+    def _run_interruptibly(self, shared: _Words, args: tuple[Any, ...]) -> None:
+        """Run the kernel on another thread, so that this one can take Ctrl-C and call it off."""
+        from concurrent.futures import ThreadPoolExecutor, wait
+
+        header = shared.copy()
+        with ThreadPoolExecutor(1) as executor:
+            try:
+                running = executor.submit(self._function(header), *args)
+                while wait([running], _SECONDS_BETWEEN_SIGNAL_CHECKS).not_done:
+                    pass
+            finally:
+                header[Header.CANCELLED] = 1
+        running.result()
+
+
+def _definer() -> compiler.Definer:
+    from autodispatch._routes.cpu.native import NativeWriter
+
+    return NativeWriter(target()).define
+
+
+_loaded = cache(Runtime)
+
+
+def runtime() -> Runtime:
+    with compiler.lock:
+        return _loaded()
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """Run this thread as kernels run, and then restore the caller's floating-point mode."""
+    native = runtime()
+    mode = native.flush_to_zero()
+    try:
+        yield
+    finally:
+        native.set_mode(mode)

@@ -1,0 +1,142 @@
+"""Operations on whole vectors: broadcasts, ragged edges, and moving data between lanes."""
+
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from autodispatch._routes.cpu.code import BIT, I32, WORD, Code, Index, Pointer, Type, Value, word
+from autodispatch._routes.machine import Target
+
+TYPES = {
+    "float32": ir.FloatType(),
+    "float64": ir.DoubleType(),
+    "int32": I32,
+    "int64": WORD,
+    "bool": BIT,
+}
+#: Lets a product and a sum become one FMA, and nothing else: NaN and infinity keep their meaning.
+FUSABLE = ("contract",)
+
+
+def is_vector(value: Value) -> bool:
+    return isinstance(value.type, ir.VectorType)
+
+
+def suffix(kind: Type) -> str:
+    """How the name of an LLVM intrinsic spells a type."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{suffix(kind.element)}"
+    return str(kind.intrinsic_name)
+
+
+class Simd:
+    """All vectors have `lanes` elements, whatever their type. LLVM splits those that are long."""
+
+    def __init__(self, code: Code, target: Target, lanes: int) -> None:
+        self.code, self.builder, self.target, self.lanes = code, code.builder, target, lanes
+
+    def vector(self, element: Type) -> Type:
+        return ir.VectorType(element, self.lanes)
+
+    def zero(self, element: Type) -> Value:
+        return ir.Constant(self.vector(element), None)
+
+    def splat(self, value: Value) -> Value:
+        if is_vector(value):
+            return value
+        unset = ir.Constant(self.vector(value.type), ir.Undefined)
+        first = self.builder.insert_element(unset, value, I32(0))
+        return self.builder.shuffle_vector(first, unset, self.zero(I32))
+
+    def shuffle(self, a: Value, b: Value, picks: list[int]) -> Value:
+        return self.builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(picks)), picks))
+
+    def count_from(self, start: Index) -> Value:
+        steps = ir.Constant(self.vector(WORD), list(range(self.lanes)))
+        return self.builder.add(self.splat(word(start)), steps)
+
+    def first(self, count: Index) -> Value:
+        """The mask of the first `count` lanes, where `count` is below 2^31."""
+        if isinstance(count, int):
+            return ir.Constant(self.vector(BIT), [int(lane < count) for lane in range(self.lanes)])
+        lanes = ir.Constant(self.vector(I32), list(range(self.lanes)))
+        return self.builder.icmp_signed(
+            "<", lanes, self.splat(self.builder.trunc(count.value, I32))
+        )
+
+    def any(self, mask: Value) -> Value:
+        if not is_vector(mask):
+            return mask
+        bits = ir.IntType(self.lanes)
+        return self.builder.icmp_unsigned("!=", self.builder.bitcast(mask, bits), bits(0))
+
+    def load(self, at: Pointer, count: int | None = None) -> Value:
+        """`count` elements, then zeros. Memory beyond them is not touched."""
+        kind = self.vector(at.element)
+        if count is None or count >= self.lanes:
+            return at.load(kind)
+        if self.target.has("avx"):
+            arguments = at, I32(1), self.first(count), self.zero(at.element)
+            return self.code.call(f"llvm.masked.load.{suffix(kind)}.p0", *arguments, result=kind)
+        part = at.load(ir.VectorType(at.element, count))
+        picks = [min(lane, count) for lane in range(self.lanes)]
+        return self.shuffle(part, ir.Constant(part.type, None), picks)
+
+    def store(self, at: Pointer, value: Value, count: int | None = None) -> None:
+        value = self.splat(value)
+        if count is None or count >= self.lanes:
+            at.store(value)
+        elif self.target.has("avx512f"):  # AVX2's masked store is microcoded on AMD.
+            name = f"llvm.masked.store.{suffix(value.type)}.p0"
+            self.code.call(name, value, at, I32(1), self.first(count))
+        else:
+            at.store(self.shuffle(value, value, list(range(count))))
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self.builder.fadd(a, b, flags=FUSABLE)
+
+    def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
+        name = f"llvm.fmuladd.{suffix(c.type)}"
+        return self.code.call(name, a, b, c, result=c.type)
+
+    def reduce(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine the lanes pairwise, down to a scalar."""
+        while value.type.count > 1:
+            lanes = list(range(value.type.count))
+            halves = lanes[: len(lanes) // 2], lanes[len(lanes) // 2 :]
+            value = combine(*(self.shuffle(value, value, half) for half in halves))
+        return self.builder.extract_element(value, I32(0))
+
+    def _exchange(self, a: Value, b: Value, bit: int) -> tuple[Value, Value]:
+        """Swap one bit of the lane's number with the choice between `a` and `b`."""
+        n = self.lanes
+        low = [n + lane - bit if lane & bit else lane for lane in range(n)]
+        high = [n + lane if lane & bit else lane + bit for lane in range(n)]
+        return self.shuffle(a, b, low), self.shuffle(a, b, high)
+
+    def _bits(self) -> list[int]:
+        return [1 << power for power in range(self.lanes.bit_length() - 1)]
+
+    def transpose(self, rows: list[Value]) -> list[Value]:
+        """The columns of a square whose missing rows are left undefined.
+
+        The exchanges commute. Their order lets LLVM drop most of them when there are few rows,
+        or when few columns are used.
+        """
+        bits = self._bits() if len(rows) < self.lanes else self._bits()[::-1]
+        rows = rows + [ir.Constant(rows[0].type, ir.Undefined)] * (self.lanes - len(rows))
+        for bit in bits:
+            for i in range(self.lanes):
+                if not i & bit:
+                    rows[i], rows[i + bit] = self._exchange(rows[i], rows[i + bit], bit)
+        return rows
+
+    def sums(self, vectors: list[Value]) -> Value:
+        """A vector whose lane i is the sum of all the lanes of vectors[i]."""
+        for bit in self._bits():
+            padded = [*vectors, vectors[-1]]
+            vectors = [
+                self.add(*self._exchange(padded[i], padded[i + 1], bit))
+                for i in range(0, len(vectors), 2)
+            ]
+        return vectors[0]

@@ -1,0 +1,47 @@
+"""How products are cut into tiles that fill the vector registers."""
+
+from math import ceil
+
+#: Independent sums that keep two FMA units of latency four busy.
+IN_FLIGHT = 8
+#: Vectors of rows in a tile of a forward or backward product.
+PANEL = 2
+
+
+def round_up(n: int, multiple: int) -> int:
+    return ceil(n / multiple) * multiple
+
+
+def even_part(n: int, most: int) -> int:
+    """The size of the fewest equal parts, of at most `most`, that cover n."""
+    return ceil(n / ceil(n / most))
+
+
+def most_rows(n_vectors: int, n_registers: int) -> int:
+    """Rows of sums that leave registers for one row of B and for a broadcast of A."""
+    return (n_registers - n_vectors - 2) // n_vectors
+
+
+def gradient_tile(n_rows: int, n_vectors: int, n_registers: int) -> tuple[int, int]:
+    """(rows, vectors) of the tile that covers a gradient of this size in the fewest cycles."""
+
+    def cycles(tile: tuple[int, int]) -> float:
+        rows, vectors = tile
+        n_tiles = ceil(n_rows / rows) * ceil(n_vectors / vectors)
+        rows_each, vectors_each = (
+            n_rows / ceil(n_rows / rows),
+            n_vectors / ceil(n_vectors / vectors),
+        )
+        sums, loads = rows_each * vectors_each, rows_each + vectors_each
+        # Two FMAs, or four instructions of any kind, a cycle.
+        return n_tiles * (max(sums / 2, (sums + loads + 3) / 4, IN_FLIGHT / 2) + loads / 100)
+
+    widths = {even_part(n_vectors, most) for most in range(1, n_registers // 4)}
+    return min(
+        ((even_part(n_rows, most_rows(w, n_registers)), w) for w in sorted(widths)), key=cycles
+    )
+
+
+def wants_dots(n_out: int, lanes: int) -> bool:
+    """Whether a layer is so narrow that its gradient is cheaper with lanes across rows."""
+    return n_out <= lanes // 2

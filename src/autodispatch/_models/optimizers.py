@@ -112,6 +112,11 @@ class Optimizer:
             serves, moments, steps = saved["state"]
             self._state = State(serves, Resident(places.copy(moments, None)), np.array(steps))
 
+    def _without_state(self) -> Self:
+        fresh = object.__new__(type(self))
+        Optimizer.__init__(fresh, **self._hyperparameters)
+        return fresh
+
     def _bind(self, model: "Network | Parameters") -> State:
         """The state for `model`, fresh if there is none. Nothing changes until an update."""
         owner = model._owner if isinstance(model, Parameters) else model

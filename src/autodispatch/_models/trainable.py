@@ -1,6 +1,5 @@
 """The calls of a chain and an ensemble that reach beyond reading the weights."""
 
-import copy
 import os
 from typing import Any
 
@@ -68,16 +67,10 @@ class Trainable(Network):
                         if op == "grad":
                             self._differentiate(*bound)
                         else:
-                            training.step(self.copy(), *bound, _without_state(rule))
+                            training.step(self.copy(), *bound, rule._without_state())
 
     def save(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
         """Write the model, and an optimizer's state if given, to a safetensors file."""
         from autodispatch._interop.files import save
 
         save(self, path, optimizer)
-
-
-def _without_state(optimizer: Optimizer) -> Optimizer:
-    fresh = copy.copy(optimizer)
-    fresh._state = None
-    return fresh

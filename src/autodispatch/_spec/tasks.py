@@ -48,6 +48,28 @@ class Gradient(Evaluate):
 
 
 @dataclass(frozen=True)
+class Compare(ChainTask):
+    """weights, outputs, y, [weight], [penalty] -> loss, cotangent, [the penalty's gradient]
+
+    The objective of outputs that came from somewhere else than one pass of the chain.
+    """
+
+    op = "grad"
+    objective: Objective = Objective()
+
+    def write(self, p: Builder) -> None:
+        chain, n_out = Passes(p, self.structure), self.structure.n_out
+        data = self.objective.declare(p, n_out, n_out)
+        loss = p.vector("loss", 1, "write", WIDE)
+        mean, cotangent = self.objective.mean_loss(p, p.read(data.x), data)
+        p.write(p.rows("cotangent", n_out, "write"), cotangent)
+        if self.objective.penalised:
+            p.gradient = p.vector("gradient", self.structure.n_params, "write")
+        p.finish()
+        p.assign({loss.view(): self.objective.penalise(chain, data, mean)})
+
+
+@dataclass(frozen=True)
 class Vjp(ChainTask):
     """weights, x, cotangent -> [dx], [gradient]"""
 

@@ -1,0 +1,202 @@
+"""The Python loop above a back end's solver: windows of steps, checkpoints, and failures."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from autodispatch._dispatch.call import Call
+from autodispatch._errors import SolverError
+from autodispatch._models.checks import FLOAT64
+from autodispatch._routes import places
+from autodispatch._routes.places import Array, Place
+from autodispatch._routes.protocol import Route
+from autodispatch._spec.ode import (
+    NOT_FINITE,
+    STEP_TOO_SMALL,
+    TOO_MANY_STEPS,
+    Clock,
+    Entry,
+    Limits,
+    OdeTask,
+    Reverse,
+    Solve,
+)
+from autodispatch._spec.problem import Problem
+
+#: Attempts in the first window and in the longest. Each is twice as long as the one before.
+_FIRST_WINDOW, _LONGEST_WINDOW = 32, 1024
+_FAILURES = {
+    TOO_MANY_STEPS: "it used up max_steps={max_steps}; raise max_steps, or loosen rtol and atol "
+    "(or raise dt). If that does not help, the system is stiff or blows up",
+    STEP_TOO_SMALL: "its step shrank to nothing; loosen rtol and atol, or use float64. "
+    "The solution may blow up here",
+    NOT_FINITE: "its state is no longer finite; solve over a shorter time, rescale the state, "
+    "lower dt, or use float64",
+}
+
+
+@dataclass(frozen=True)
+class Course:
+    """Initial value problems, as host arrays. `times` and `inputs` may have one row for all.
+
+    `times` is (T, rows, 2) as `OdeTask` has it, `clock` is (rows, fields), `u0` is (rows, n).
+    """
+
+    task: OdeTask
+    limits: Limits[float]
+    times: Array
+    inputs: Array | None
+    clock: Array
+    u0: Array
+    #: The rows that the caller knows: with multiple shooting, each segment repeats them.
+    n_series: int
+
+
+class _Checkpoint(NamedTuple):
+    """The solver before window number `window`. `state` lies where the route works."""
+
+    window: int
+    clock: Array
+    state: Array
+
+
+class _Tape(NamedTuple):
+    window: int
+    clock: Array
+    steps: Array
+    stages: Array
+
+
+@dataclass
+class _Trail:
+    """What a stretch of windows leaves for the way back: all its tapes, or some checkpoints."""
+
+    tapes: list[_Tape] | None = field(default_factory=list)
+    checkpoints: list[_Checkpoint] = field(default_factory=list)
+    spacing: int = 1
+    stop: int = 0
+
+
+class Flight:
+    """One solve on one route, and perhaps its reverse pass.
+
+    Half the workspace is for tapes. A solve whose tapes outgrow it keeps checkpoints instead, and
+    runs from each again on the way back; checkpoints that outgrow a quarter are thinned in turn.
+    """
+
+    def __init__(self, call: Call, route: Route, place: Place, weights: Array, course: Course):
+        self.call, self.route, self.place, self.course = call, route, place, course
+        self.weights, self.dtype = weights, course.u0.dtype
+        self.n_rows, self.n_state = course.u0.shape
+        given = [course.times] if course.inputs is None else [course.times, course.inputs]
+        self.given = [places.move(array, place) for array in given]
+        self.shape = len(course.times), self.n_rows, self.n_state
+        self.solution = places.buffer(self.shape, self.dtype, place)
+        self.n_stages = course.task.tableau.n_stages
+        self.step_bytes = self.n_stages * course.u0.nbytes + 8 * len(Entry._fields) * self.n_rows
+        self.budget = call.environment.machine.workspace_bytes // 2
+        self.trail = _Trail()
+        self.attempts = 0
+
+    def solve(self, taped: bool) -> Array:
+        """The solution on the host. Only after a `taped` solve can `reverse` follow."""
+        course = self.course
+        start = _Checkpoint(0, course.clock, places.move(course.u0, self.place))
+        self.trail = self._fly(start, None, taped)
+        solution = places.move(self.solution, None)
+        solution[0] = course.u0
+        return solution
+
+    def reverse(self, cotangent: Array) -> tuple[Array, Array]:
+        """(du0, dparams) on the host, for a host cotangent of the solution."""
+        state = places.copy(np.zeros_like(self.course.u0), self.place)
+        parts = self._unwind(self.trail, state, places.move(cotangent, self.place))
+        return places.move(state, None) + cotangent[0], parts
+
+    def _length(self, window: int) -> int:
+        planned = min(_FIRST_WINDOW << min(window, 16), _LONGEST_WINDOW)
+        return max(1, min(planned, self.budget // self.step_bytes))
+
+    def _launch(self, task: OdeTask, window: int, *operands: Array) -> None:
+        course, length = self.course, self._length(window)
+        rows = self.n_rows
+        n_times = len(course.times)
+        extents = (
+            ("times", n_times, course.times.shape[1]),
+            ("inputs", n_times, 1 if course.inputs is None else course.inputs.shape[1]),
+            ("solution", n_times, rows),
+            ("cotangent", n_times, rows),
+            ("steps", length, rows),
+            ("stages", length * self.n_stages, rows),
+        )
+        plan = self.call.plan(self.route, Problem(task, rows, 1, length, extents))
+        limits = np.array(course.limits._replace(window=length), FLOAT64)
+        plan(self.weights, limits, *self.given, *operands)
+
+    def _fly(self, start: _Checkpoint, stop: int | None, taped: bool) -> _Trail:
+        """Run windows from `start` until number `stop`, or until every row has arrived."""
+        trail, task = _Trail([] if taped else None), self.course.task
+        window, clock, state = start
+        tape_bytes = 0
+        while True:
+            if taped:
+                self._checkpoint(trail, _Checkpoint(window, clock, state), window - start.window)
+            clock, state = clock.copy(), places.copy(state, self.place)
+            length = self._length(window)
+            tape_bytes += length * self.step_bytes
+            if trail.tapes and tape_bytes > self.budget:
+                trail.tapes = None
+            tape = [] if trail.tapes is None else self._blank_tape(length)
+            solve = Solve(task.structure, task.solver, task.time_input, taped=bool(tape))
+            self._launch(solve, window, clock, state, self.solution, *tape)
+            if trail.tapes is not None:
+                trail.tapes.append(_Tape(window, clock, *tape))
+            window = trail.stop = window + 1
+            if self._arrived(Clock(*clock.T)) or window == stop:
+                return trail
+
+    def _blank_tape(self, length: int) -> list[Array]:
+        return [
+            places.buffer((length, self.n_rows, len(Entry._fields)), FLOAT64, self.place),
+            places.buffer((length * self.n_stages, *self.shape[1:]), self.dtype, self.place),
+        ]
+
+    def _checkpoint(self, trail: _Trail, here: _Checkpoint, n_windows: int) -> None:
+        if n_windows % trail.spacing:
+            return
+        trail.checkpoints.append(here)
+        size = here.clock.nbytes + here.state.nbytes
+        if len(trail.checkpoints) > max(4, self.budget // 2 // size):
+            trail.checkpoints, trail.spacing = trail.checkpoints[::2], 2 * trail.spacing
+
+    def _unwind(self, trail: _Trail, state: Array, cotangent: Array) -> Array:
+        """Take `state`, the cotangent of the state, back over a trail. Returns its dparams."""
+        task = self.course.task
+        total = None
+        if trail.tapes is None:
+            stop = trail.stop
+            for checkpoint in reversed(trail.checkpoints):
+                part = self._unwind(self._fly(checkpoint, stop, True), state, cotangent)
+                total, stop = part if total is None else total + part, checkpoint.window
+        while trail.tapes:
+            window, clock, *tape = trail.tapes.pop()
+            part = np.empty(task.structure.n_params, self.dtype)
+            reverse = Reverse(task.structure, task.solver, task.time_input)
+            self._launch(reverse, window, clock, state, cotangent, *tape, part)
+            total = part if total is None else total + part
+        return total
+
+    def _arrived(self, clock: Clock[Array]) -> bool:
+        if clock.status.any():
+            failed = int(clock.status.nonzero()[0][0])
+            segment, row = divmod(failed, self.course.n_series)
+            which = f"row {row}" + f" of segment {segment}" * (self.n_rows > self.course.n_series)
+            time = clock.origin[failed] + clock.direction[failed] * clock.t[failed]
+            cause = _FAILURES[int(clock.status[failed])]
+            raise SolverError(
+                f"{which} stopped at t = {time:.12g}: "
+                + cause.format(max_steps=int(self.course.limits.max_steps))
+            )
+        self.attempts = max(self.attempts, int(clock.attempts.max()))
+        return bool(clock.cursor.min() >= self.shape[0])

@@ -1,0 +1,285 @@
+"""A chain as the right-hand side of an ordinary differential equation."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from autodispatch._dispatch.call import Call
+from autodispatch._dispatch.residency import Resident
+from autodispatch._dispatch.settings import current_settings, untraced
+from autodispatch._models import checks
+from autodispatch._models.chain import Chain
+from autodispatch._models.flight import Course, Flight
+from autodispatch._models.layers import Scale
+from autodispatch._models.lbfgs import LBFGS
+from autodispatch._models.monitor import Callback, History, Monitor
+from autodispatch._models.ode_fit import OdeFit
+from autodispatch._models.optimizers import Optimizer
+from autodispatch._models.penalty import Penalty
+from autodispatch._models.series import Timeline
+from autodispatch._models.shooting import Shooting
+from autodispatch._routes import places
+from autodispatch._routes.places import Array, Place
+from autodispatch._routes.protocol import Route
+from autodispatch._spec.ode import Clock, Limits, Solve
+from autodispatch._spec.problem import Problem
+from autodispatch._spec.tableaus import TABLEAUS
+
+T = TypeVar("T")
+#: What an adaptive solve is priced at, since its steps are not known until it has run.
+_TYPICAL_STEPS = 20
+#: A taped solve and its reverse pass, in solves.
+_GRADIENT_COST = 4
+_CHECKS: dict[str, Callable[[Any, str], Any]] = {
+    "solver": lambda value, name: checks.one_of(value, name, TABLEAUS),
+    "rtol": checks.number,
+    "atol": checks.number,
+    "dt": lambda value, name: None if value is None else checks.positive(value, name),
+    "max_steps": checks.whole,
+    "time_input": lambda value, name: bool(value),
+}
+
+
+@dataclass(eq=False)
+class NeuralODE:
+    """du/dt = net(u, inputs, t). It uses and trains `net` itself, not a copy.
+
+    "tsit5" controls each row's error by `rtol` and `atol`, and starts with `dt` if that is given.
+    "rk4" and "euler" take steps of `dt`, cut short at each time in `ts`. `max_steps` bounds the
+    attempts of one row, rejected ones included.
+    """
+
+    net: Chain
+    solver: str = "tsit5"
+    _: KW_ONLY
+    rtol: float = 1e-3
+    atol: float = 1e-6
+    dt: float | None = None
+    max_steps: int = 10_000
+    time_input: bool = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "net" and not isinstance(value, Chain):
+            raise TypeError(f"a NeuralODE takes a Chain, not {value!r}")
+        object.__setattr__(self, name, _CHECKS[name](value, name) if name in _CHECKS else value)
+
+    def __post_init__(self) -> None:
+        self._task()
+
+    def _task(self) -> Solve:
+        """The task for the attributes as they now are, if they agree with each other."""
+        structure = self.net._structure
+        task = Solve(structure, self.solver, self.time_input)
+        if task.n_inputs < 0:
+            raise ValueError(
+                f"the chain has widths {structure.widths}, but a state of {structure.n_out} needs "
+                f"at least {structure.n_out + self.time_input} inputs: the state, then any inputs, "
+                f"then t if time_input; widen its first layer"
+            )
+        if self.dt is None and not task.tableau.adaptive:
+            raise ValueError(f"solver {self.solver!r} takes fixed steps; give their size as dt")
+        if not (self.rtol or self.atol):
+            raise ValueError("rtol and atol are both 0; raise one of them")
+        return task
+
+    def __call__(self, u0: Any, ts: Any, *, inputs: Any = None) -> Array:
+        """The state at each of `ts`, from `u0` at `ts[0]`: (T, n), or (T, rows, n).
+
+        `ts` is (T,) or (T, rows), strictly monotonic. `inputs` is (T, m) or (T, rows, m), and each
+        value holds until the next time. A row whose `u0` has a NaN is NaN throughout.
+        """
+        u0, place, timeline = self._initial(u0, ts, inputs)
+        shape = (len(timeline.ts), *u0.shape)
+        if not u0.size:
+            return places.result(shape, u0.dtype, place)
+        starts, unknown = _known_rows(u0)
+        solution = self._fly(timeline, starts, lambda flight: flight.solve(taped=False))
+        solution[:, unknown] = np.nan
+        return _for_caller(solution.reshape(shape), place)
+
+    def vjp(self, u0: Any, ts: Any, cotangent: Any, *, inputs: Any = None) -> tuple[Array, Array]:
+        """(du0, dparams) of sum(cotangent * self(u0, ts)), with the step sizes held fixed."""
+        u0, place, timeline = self._initial(u0, ts, inputs)
+        cotangent = checks.host_floats(cotangent, u0.dtype, "cotangent")
+        if cotangent.shape != (shape := (len(timeline.ts), *u0.shape)):
+            raise ValueError(
+                f"cotangent has shape {cotangent.shape}; give it the solution's shape, {shape}"
+            )
+        starts, unknown = _known_rows(u0)
+
+        def pull_back(flight: Flight) -> tuple[Array, Array]:
+            flight.solve(taped=True)
+            return flight.reverse(cotangent.reshape(flight.shape))
+
+        du0, dparams = starts.copy(), np.zeros(self.net._params_shape, u0.dtype)
+        if u0.size:
+            du0, dparams = self._fly(timeline, starts, pull_back, _GRADIENT_COST)
+        if unknown.any():
+            du0[unknown] = dparams[:] = np.nan
+        return _for_caller(du0.reshape(u0.shape), place), _for_caller(dparams, place)
+
+    def loss(self, ts: Any, observed: Any, **options: Any) -> Any:
+        """The value that `value_and_grad` gives for the same arguments, alone."""
+        return self._objective(self._shooting(ts, observed, **options), gradient=False)[0]
+
+    def value_and_grad(
+        self,
+        ts: Any,
+        observed: Any,
+        *,
+        u0: Any = None,
+        inputs: Any = None,
+        loss: str = "mse",
+        weight: Any = None,
+        penalty: Penalty | None = None,
+        segments: int = 1,
+        starts: Any = None,
+        continuity: float = 1.0,
+    ) -> tuple[Any, Array]:
+        """The mean loss over all of `observed`, and its gradient by the chain's parameters.
+
+        With `segments`, each window of times starts from its first observation, or from `starts`,
+        and `continuity` times the mean squared gap between a window's end and the next one's
+        start is added.
+        """
+        shooting = self._shooting(
+            ts,
+            observed,
+            u0=u0,
+            inputs=inputs,
+            loss=loss,
+            weight=weight,
+            penalty=penalty,
+            segments=segments,
+            starts=starts,
+            continuity=continuity,
+        )
+        return self._objective(shooting, gradient=True)
+
+    def fit(
+        self,
+        ts: Any,
+        observed: Any,
+        *,
+        optimizer: Optimizer | LBFGS | None = None,
+        epochs: int = 100,
+        learn_starts: bool = False,
+        callback: Callback | None = None,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> History:
+        """Minimise `value_and_grad`'s objective, whose keywords this takes, by one step an epoch.
+
+        `learn_starts` trains the segments' starts too, into `History.starts`. If a solve fails,
+        the chain keeps the last weights that solved, and `SolverError` is raised.
+        """
+        shooting = self._shooting(ts, observed, **options)
+        shooting.refuse_non_finite()
+        with self.net._writer, Monitor(self.net, epochs, callback, progress) as monitor:
+            course = self._course(shooting.batch, shooting.starts, shooting.n_series)
+            rollout = self._course(shooting.timeline, shooting.starts[: shooting.n_series])
+            call = self._call(course, _GRADIENT_COST * max(1, monitor.epochs))
+            return OdeFit(shooting, call, course, rollout, monitor, learn_starts).run(optimizer)
+
+    def save(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
+        """Write the chain and these settings, and any optimizer's state, to a safetensors file."""
+        from autodispatch._interop.files import save
+
+        save(self, path, optimizer)
+
+    def _shooting(self, ts: Any, observed: Any, **options: Any) -> Shooting:
+        return Shooting(self.net, self._task().n_inputs, ts, observed, **options)
+
+    def _objective(self, shooting: Shooting, gradient: bool) -> tuple[Any, Array]:
+        weights, place = self.net._weights, shooting.place
+        course = self._course(shooting.batch, shooting.starts, shooting.n_series)
+        value, dparams, _ = self._run(
+            course,
+            weights,
+            lambda flight: shooting.evaluate(flight, weights, gradient),
+            _GRADIENT_COST if gradient else 1,
+        )
+        if place is None:
+            return value, dparams
+        return _for_caller(np.array(value), place), _for_caller(
+            dparams, place
+        ) if gradient else None
+
+    def _initial(self, u0: Any, ts: Any, inputs: Any) -> tuple[Array, Place, Timeline]:
+        u0, n_state = checks.floats(u0, self.net.dtype, "u0"), self.net._structure.n_out
+        if u0.ndim not in (1, 2) or u0.shape[-1] != n_state:
+            raise ValueError(
+                f"u0 has shape {u0.shape} but the chain, of widths {self.net._structure.widths}, "
+                f"gives {n_state} slopes; give it shape ({n_state},) or (rows, {n_state})"
+            )
+        timeline = Timeline.of(ts, inputs, u0.shape[:-1], self._task().n_inputs, u0.dtype)
+        return places.move(u0, None), places.place_of(u0), timeline
+
+    def _course(self, timeline: Timeline, starts: Array, n_series: int | None = None) -> Course:
+        task, ts = self._task(), timeline.ts
+        first = self.net._blueprints[0][0]
+        mul, add = first.values(task.structure.n_in)[:, -1] if isinstance(first, Scale) else (1, 0)
+        clock = np.zeros((len(starts), len(Clock._fields)))
+        columns = Clock(*clock.T)
+        columns.origin[:], columns.direction[:] = ts[0], np.copysign(1, ts[-1] - ts[0])
+        columns.dt[:], columns.cursor[:] = self.dt or 0, 1
+        limits = Limits[float](self.rtol, self.atol, self.max_steps, 0, mul, add)
+        times = timeline.times(every_time_stops=not task.tableau.dense)
+        return Course(task, limits, times, timeline.inputs, clock, starts, n_series or len(starts))
+
+    def _problem(self, rows: int, n_solves: int = 1, times: Array | None = None) -> Problem:
+        """What is priced. Only a fixed step and the `times` make the number of steps known."""
+        task, steps = self._task(), _TYPICAL_STEPS
+        if times is not None and self.dt is not None and not task.tableau.adaptive:
+            steps = min(self.max_steps, max(len(times), math.ceil(times[-1].max() / self.dt)))
+        extents = (("solution", 1 if times is None else len(times), rows),)
+        return Problem(task, rows, 1, steps * n_solves, extents)
+
+    def _call(self, course: Course, n_solves: int) -> Call:
+        """The solver's driver works from the host, so its data counts as lying there."""
+        problem = self._problem(len(course.u0), n_solves, course.times)
+        key, cache = (problem, current_settings()), self.net._prepared
+        return cache.get(key) or cache.keep(key, Call(problem, None))  # type: ignore[no-any-return]
+
+    def _run(
+        self, course: Course, weights: Resident, use: Callable[[Flight], T], n_solves: int
+    ) -> T:
+        call = self._call(course, n_solves)
+
+        def job(route: Route, place: Place) -> T:
+            return use(Flight(call, route, place, weights.on(place), course))
+
+        return call.run(job, [weights])
+
+    def _fly(
+        self, timeline: Timeline, starts: Array, use: Callable[[Flight], T], n_solves: int = 1
+    ) -> T:
+        return self._run(self._course(timeline, starts), self.net._weights, use, n_solves)
+
+    def _attempts(self, u0: Any, ts: Any) -> int:
+        """Solve, and return the most steps that any row tried."""
+
+        def count(flight: Flight) -> int:
+            flight.solve(taped=False)
+            return flight.attempts
+
+        u0, _, timeline = self._initial(u0, ts, None)
+        with untraced():
+            return self._fly(timeline, _known_rows(u0)[0], count)
+
+
+def _known_rows(u0: Array) -> tuple[Array, Array]:
+    """u0 as (rows, n), in which a row with a NaN is made a copy of a good one, and which those are."""
+    starts = u0.reshape(-1, u0.shape[-1])
+    unknown = np.isnan(starts).any(axis=1)
+    if unknown.any():
+        starts = np.where(unknown[:, None], np.nan_to_num(starts[unknown.argmin()]), starts)
+    return starts, unknown
+
+
+def _for_caller(array: Array, place: Place) -> Array:
+    return array if place is None else places.deliver(array, place)

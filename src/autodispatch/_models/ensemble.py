@@ -6,18 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from autodispatch._models import training
+from autodispatch._errors import DivergenceError
+from autodispatch._models import sharing, training
 from autodispatch._models.chain import Chain, rebuild
 from autodispatch._models.lbfgs import LBFGS
+from autodispatch._models.memberwise import fit_in_turn
 from autodispatch._models.monitor import Callback, History
 from autodispatch._models.optimizers import Optimizer
 from autodispatch._models.penalty import Penalty
+from autodispatch._models.recipe import Data, Recipe
 from autodispatch._models.trainable import Trainable
 from autodispatch._routes.places import Array
 
 
 class Ensemble(Trainable):
-    """Copies of same-shaped chains. Each call is `Chain`'s, with a first axis of members on results.
+    """Copies of same-shaped chains. Each call is `Chain`'s, with a first axis of members.
 
     All members see the same `x`, `y` and `weight`, unless `per_member=True` says that those have
     the members axis too.
@@ -134,29 +137,43 @@ class Ensemble(Trainable):
         callback: Callback | None = None,
         progress: bool | None = None,
         per_member: bool = False,
+        n_jobs: int | None = None,
     ) -> History:
         """Train every member as `Chain.fit` would, on the same shuffles.
 
         Patience is per member. A member that stops or diverges has NaN in the rest of its
         history. Validation data has a members axis if `per_member` and its x has as many axes.
+
+        `n_jobs` shares the members among joblib's workers (-1: all of them), for the same result
+        to rounding, and takes no `callback`. With `LBFGS()` the members train in turn: a callback
+        gets NaN for all the others, and returning True ends only that turn.
         """
-        layout, operands = self._bind(x, y, loss, weight, penalty, per_member)
         own_validation = (
-            per_member
+            bool(per_member)
             and isinstance(validation, tuple | list)
-            and np.ndim(validation[0]) == operands[0].ndim
+            and len(validation) > 0
+            and np.ndim(validation[0]) == np.ndim(x)
         )
-        return training.fit(
-            self,
-            layout,
-            operands,
-            optimizer=optimizer,
+        recipe = Recipe(
+            data=Data((x, y, weight), bool(per_member)),
+            validation=None if validation is None else Data(validation, own_validation),
+            loss=loss,
+            penalty=penalty,
             epochs=epochs,
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,
-            validation=self._bind_validation(validation, loss, own_validation),
             patience=patience,
-            callback=callback,
-            progress=progress,
         )
+        if n_jobs is not None and sharing.is_parallel(n_jobs, callback):
+            history = sharing.fit_shared(self, recipe, optimizer, n_jobs, progress)
+        elif isinstance(optimizer, LBFGS):
+            history = fit_in_turn(self, recipe, optimizer, callback, progress)
+        else:
+            return recipe.run(self, optimizer, callback, progress)
+        if len(history.diverged) == len(self):
+            raise DivergenceError(
+                f"training turned non-finite in all {len(self)} members, which keep finite "
+                f"weights; lower lr, set clip_norm, or rescale the data"
+            )
+        return history

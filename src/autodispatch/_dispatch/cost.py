@@ -1,25 +1,149 @@
-"""The cost model: seconds from a route's count of its work."""
+"""The cost model: seconds from a route's count of its work, times a learned correction."""
 
-from typing import Literal
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from autodispatch._routes.protocol import Route, Work
-from autodispatch._spec.problem import Problem
+from autodispatch._dispatch import fields
+from autodispatch._dispatch.correction import Correction, coordinates
+from autodispatch._dispatch.measurement import Case, Direction, Measurement, check_threads
+from autodispatch._routes.machine import Machine
+from autodispatch._routes.protocol import Declined, Route, Work
+from autodispatch._routes.registry import ROUTES
+from autodispatch._spec.problem import ChainTask, Problem
 
-Direction = Literal["h2d", "d2h"]
 #: Published figures for CuPy over PCIe 3, as (seconds per copy, seconds per byte).
-_COPY_ESTIMATE = 1.5e-5, 1 / 10e9
+COPY_ESTIMATE = 1.5e-5, 1 / 10e9
+#: What a public call spends in Python before any route begins, on a 2 GHz Skylake Xeon.
+ENTRY_ESTIMATES = {"forward": 2e-6, "grad": 5e-6, "vjp": 8e-6, "jacobian": 5e-6, "step": 2e-5}
+ENTRY_ESTIMATES |= {"ode": 1e-4, "blend": 1e-5}
+#: Published GPU timings are still predicted well at this many times the longest that was fitted.
+_LONGEST_STRETCH = 10
 
 
+def entry_term(op: str) -> str:
+    return f"{op} entry"
+
+
+def sizes(problem: Problem) -> dict[str, float]:
+    """The measures by which a problem may be larger than any that was timed."""
+    found: dict[str, float] = {"rows": problem.rows, "members": problem.members}
+    if isinstance(problem.task, ChainTask):
+        structure = problem.task.structure
+        found |= {"width": max(structure.widths), "depth": len(structure.layers)}
+    return found
+
+
+class RouteFit(NamedTuple):
+    """What a route's timings taught.
+
+    A term with no rate, as after an upgrade, costs `scale` times its estimate. `reach` is the most
+    of each of `sizes` that was timed, and of seconds. `error` is the median relative error of a
+    timing when the correction is fitted without it.
+    """
+
+    rates: dict[str, float]
+    scale: float
+    correction: Correction
+    reach: dict[str, float]
+    error: float
+
+
+@dataclass(frozen=True, repr=False, eq=False)
 class CostModel:
-    """Without measurements, it gives each route's built-in estimates."""
+    """Predicts the seconds that a call takes on each route. Make one with `CostModel.fit`."""
+
+    #: The machine for which `predict` counts work. Built-in estimates belong to none.
+    _machine: Machine | None = None
+    _fits: Mapping[str, RouteFit] = field(default_factory=dict)
+    _copies: Mapping[Direction, tuple[float, float]] = field(default_factory=dict)
+
+    @staticmethod
+    def fit(measurements: Iterable[Measurement]) -> "CostModel":
+        """Fit each route that has measurements. They may come from any one machine."""
+        from autodispatch._dispatch.fitting import fit_by_hand
+
+        return fit_by_hand(measurements)
+
+    def predict(
+        self,
+        route: str,
+        op: str,
+        widths: Sequence[int],
+        batch: int,
+        dtype: Any = "float32",
+        *,
+        activation: str = "relu",
+        members: int = 1,
+        threads: int | None = None,
+        steps: int = 1,
+    ) -> float:
+        """Seconds with the data in place. The arguments are those of a `Measurement`."""
+        fields.one_of(route, "route", ROUTES)
+        case = Case.checked(op, widths, batch, dtype, activation, members, steps)
+        if self._machine is None or route not in self._fits:
+            raise ValueError(
+                f"this model has no measurements of route {route!r}, only of "
+                f"{', '.join(self._fits) or 'none'}; fit one that has"
+            )
+        work = count_work(route, case, self._machine, check_threads(threads))
+        return sum(self.parts(ROUTES[route], case.problem, work).values())
+
+    def __repr__(self) -> str:
+        return f"CostModel({', '.join(self._fits) or 'built-in estimates'})"
 
     def knows(self, route: Route) -> bool:
         """Whether the route was measured."""
-        return False
+        return route.name in self._fits
 
     def parts(self, route: Route, problem: Problem, work: Work) -> dict[str, float]:
         """Seconds for each term of the work, with the data in place. They add up to the whole."""
-        return {term: amount * route.estimates[term] for term, amount in work.items()}
+        op, estimates = problem.task.op, route.estimates
+        entry = ENTRY_ESTIMATES.get(op, 0.0)
+        if (fit := self._fits.get(route.name)) is None:
+            scale = self._borrowed_scale(route)
+            parts = {term: scale * amount * estimates[term] for term, amount in work.items()}
+            parts["call"] = parts.get("call", 0.0) + scale * entry
+            return parts
+        rates, point = fit.rates, coordinates(problem)
+        factor = 1.0 if point is None else fit.correction.factor(point)
+        parts = {
+            term: factor * amount * (rates[term] if term in rates else fit.scale * estimates[term])
+            for term, amount in work.items()
+        }
+        entry = rates.get(entry_term(op), fit.scale * entry)
+        parts["call"] = parts.get("call", 0.0) + factor * entry
+        return parts
+
+    def _borrowed_scale(self, route: Route) -> float:
+        """How much slower than their estimates the measured routes on the same device were."""
+        peers = [f.scale for name, f in self._fits.items() if ROUTES[name].device == route.device]
+        return math.prod(peers) ** (1 / len(peers)) if peers else 1.0
+
+    def beyond_reach(self, route: Route, problem: Problem, seconds: float) -> str | None:
+        """How a problem, predicted to take `seconds`, is unlike all that were timed, if it is."""
+        fit = self._fits[route.name]
+        if entry_term(problem.task.op) not in fit.rates:
+            return f"no {problem.task.op} was timed"
+        for name, size in sizes(problem).items():
+            if size > (most := fit.reach.get(name, 0)):
+                return f"{name} {size:,} against at most {most:,.0f}"
+        if seconds > _LONGEST_STRETCH * fit.reach.get("seconds", 0):
+            return "far longer than any call that was timed"
+        return None
 
     def copy_seconds(self, direction: Direction, n_bytes: int) -> float:
-        return _COPY_ESTIMATE[0] + n_bytes * _COPY_ESTIMATE[1]
+        per_copy, per_byte = self._copies.get(direction, COPY_ESTIMATE)
+        return per_copy + n_bytes * per_byte
+
+
+def count_work(route: str, case: Case, machine: Machine, threads: int | None) -> Work:
+    try:
+        return ROUTES[route].work(
+            case.problem, replace(machine, threads=threads or machine.threads)
+        )
+    except Declined as reason:
+        raise ValueError(
+            f"route {route!r} does not run {case}: {reason}; 'numpy' and 'cupy' run everything"
+        ) from None

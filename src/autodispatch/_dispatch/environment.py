@@ -8,10 +8,18 @@ from operator import index
 from typing import Any
 
 from autodispatch._dispatch.cost import CostModel
+from autodispatch._dispatch.installed import installed_profile
+from autodispatch._dispatch.profile import Profile
 from autodispatch._dispatch.settings import check_choice
-from autodispatch._routes.machine import DEFAULT_WORKSPACE_BYTES, Machine, target, usable_cores
+from autodispatch._routes.cuda import device
+from autodispatch._routes.machine import (
+    DEFAULT_WORKSPACE_BYTES,
+    MOST_THREADS,
+    Machine,
+    target,
+    usable_cores,
+)
 
-_MOST_THREADS = 256
 _CACHED_CALLS = 1024
 
 
@@ -21,12 +29,21 @@ class Environment:
     model: CostModel
     #: What AUTODISPATCH_USE asks for.
     choice: str = "auto"
+    #: Whether a GPU is yet to be asked for. Until then `machine.gpu` is the profile's word for it.
+    gpu_asleep: bool = False
+
+    @staticmethod
+    def of(profile: Profile) -> "Environment":
+        """The machine that a profile describes, wherever it is."""
+        return Environment(profile.fingerprint.machine, profile.model)
 
 
 @dataclass
-class _Limits:
-    threads: int = _MOST_THREADS
+class _Process:
+    threads: int = MOST_THREADS
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
+    gpu_started: bool = False
+    adopted: Profile | None = None
 
 
 class Cache(dict[Any, Any]):
@@ -42,16 +59,36 @@ class Cache(dict[Any, Any]):
         return value
 
 
-_limits = _Limits()
+_process = _Process()
 _caches: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionary()
 
 
 @cache
 def current() -> Environment:
-    threads = min(_limits.threads, usable_cores())
-    machine = Machine(target().vectors, threads, None, _limits.workspace_bytes)
     choice = check_choice(os.environ.get("AUTODISPATCH_USE") or "auto", "AUTODISPATCH_USE")
-    return Environment(machine, CostModel(), choice)
+    found = device.describe() if _process.gpu_started else None
+    profile = _process.adopted or installed_profile(found)
+    gpu = found.gpu if found else None
+    if profile is not None and not _process.gpu_started:
+        gpu = profile.fingerprint.gpu
+    threads = min(_process.threads, usable_cores())
+    machine = Machine(target().vectors, threads, gpu, _process.workspace_bytes)
+    model = CostModel() if profile is None else profile.model
+    return Environment(machine, model, choice, gpu_asleep=not _process.gpu_started)
+
+
+def start_gpu() -> Environment:
+    """Look for the GPU. That imports CuPy and rules out forking, so it waits to be wanted."""
+    if not _process.gpu_started:
+        _process.gpu_started = True
+        refresh()
+    return current()
+
+
+def adopt(profile: Profile | None) -> None:
+    """Route by a profile that is in no file, or, given None, by the installed one again."""
+    _process.adopted = profile
+    refresh()
 
 
 def refresh() -> None:
@@ -77,13 +114,13 @@ def set_threads(n: int | None) -> None:
 
     Affinity, a cgroup quota and OMP_NUM_THREADS bound them too.
     """
-    _limits.threads = min(_limit(n, _MOST_THREADS, "set_threads"), _MOST_THREADS)
+    _process.threads = min(_limit(n, MOST_THREADS, "set_threads"), MOST_THREADS)
     refresh()
 
 
 def set_workspace(n_bytes: int | None) -> None:
     """Bound the temporary memory of one call, on any device. None restores 256 MiB."""
-    _limits.workspace_bytes = _limit(n_bytes, DEFAULT_WORKSPACE_BYTES, "set_workspace")
+    _process.workspace_bytes = _limit(n_bytes, DEFAULT_WORKSPACE_BYTES, "set_workspace")
     refresh()
 
 

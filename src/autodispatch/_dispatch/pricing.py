@@ -1,12 +1,20 @@
-"""What each route would cost: a pure function of the problem and the environment."""
+"""What each route would cost."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 from autodispatch._dispatch.cost import CostModel
-from autodispatch._dispatch.environment import Environment
-from autodispatch._routes.protocol import Declined, Device, Route
+from autodispatch._dispatch.environment import Environment, start_gpu
+from autodispatch._dispatch.installed import warn_once
+from autodispatch._routes.cuda import device
+from autodispatch._routes.protocol import Declined, Device, Route, Work
 from autodispatch._routes.registry import ROUTES
 from autodispatch._spec.problem import Problem
+
+_GPU_ROUTES = [route for route in ROUTES.values() if route.device == "gpu"]
+_GPU_CHOICES = {"gpu", *(route.name for route in _GPU_ROUTES)}
+_has_gpu = cache(device.might_have_gpu)
 
 
 @dataclass(frozen=True)
@@ -23,43 +31,88 @@ class Quote:
         return dict(sorted(totals.items(), key=lambda item: item[1]))
 
 
-def quote(
-    problem: Problem, data_on: Device, choice: str, environment: Environment, *, here: bool = True
+def quote(problem: Problem, data_on: Device, choice: str, environment: Environment) -> Quote:
+    """Prices in this process. The GPU is started only once a call would go to it."""
+    compared = knows_gpu(environment.model)
+    if not environment.gpu_asleep:
+        quoted = price(problem, data_on, choice, environment, _unavailable)
+    elif data_on == "gpu" or choice in _GPU_CHOICES:
+        return quote(problem, data_on, choice, start_gpu())
+    else:
+        quoted = price(problem, data_on, choice, environment, _unavailable_while_asleep)
+        if on_gpu := [name for name in quoted.parts if ROUTES[name].device == "gpu"]:
+            if next(iter(quoted.prices)) in on_gpu:
+                return quote(problem, data_on, choice, start_gpu())
+            for name in on_gpu:
+                del quoted.parts[name]
+                quoted.out[name] = "it is slower, and the GPU has not been started"
+    if choice == "auto" and data_on == "cpu" and not compared and _has_gpu():
+        warn_once(
+            "this machine has a GPU, but it lies idle until it has been timed; run "
+            "`autodispatch calibrate`, or keep to the CPU with AUTODISPATCH_USE=cpu"
+        )
+    return quoted
+
+
+def price(
+    problem: Problem,
+    data_on: Device,
+    choice: str,
+    environment: Environment,
+    unavailable: Callable[[Route], str | None] = lambda route: None,
 ) -> Quote:
-    """Prices with the data's copies, but not the weights'. Unless `here`, no device is asked."""
-    result = Quote({}, {})
-    model = environment.model
+    """Prices with the data's copies, but not the weights': a pure function of its arguments."""
+    result, model = Quote({}, {}), environment.model
+    works: dict[str, Work] = {}
     for name, route in ROUTES.items():
+        if reason := _excluded(route, data_on, choice, model) or unavailable(route):
+            result.out[name] = reason
+            continue
         try:
-            _admit(route, data_on, choice, model)
-            if here and (reason := route.unavailable()):
-                raise Declined(reason)
-            parts = model.parts(route, problem, route.work(problem, environment.machine))
+            work = works[name] = route.work(problem, environment.machine)
         except Declined as declined:
             result.out[name] = str(declined)
-        else:
-            if route.device != data_on:
-                parts["copies"] = _copy_seconds(problem, route.device, model)
-            result.parts[name] = parts
+            continue
+        # Threads that have nothing to share do what one does. Two fits would differ only by noise.
+        if (twin := next(other for other in works if works[other] == work)) != name:
+            result.parts[name] = dict(result.parts[twin])
+            continue
+        parts = result.parts[name] = model.parts(route, problem, work)
+        if route.device != data_on:
+            parts["copies"] = _copy_seconds(problem, route.device, model)
     return result
 
 
-def _admit(route: Route, data_on: Device, choice: str, model: CostModel) -> None:
-    if choice not in ("auto", route.name, route.device):
-        raise Declined(f"use({choice!r}) is in force")
-    compared = any(model.knows(other) for other in ROUTES.values() if other.device == "gpu")
-    if choice == "auto" and route.device != data_on and not compared:
-        raise Declined(f"no GPU has been calibrated, so data on the {data_on.upper()} stays there")
+def knows_gpu(model: CostModel) -> bool:
+    return any(map(model.knows, _GPU_ROUTES))
 
 
-def _copy_seconds(problem: Problem, device: Device, model: CostModel) -> float:
-    """To bring the caller's inputs to `device`, and to take the results back."""
+def _excluded(route: Route, data_on: Device, choice: str, model: CostModel) -> str | None:
+    if choice != "auto":
+        return None if choice in (route.name, route.device) else f"use({choice!r}) is in force"
+    if route.device != data_on and not knows_gpu(model):
+        return f"no GPU has been calibrated, so data on the {data_on.upper()} stays there"
+    return None
+
+
+def _unavailable(route: Route) -> str | None:
+    return route.unavailable()
+
+
+def _unavailable_while_asleep(route: Route) -> str | None:
+    if route.device == "cpu":
+        return route.unavailable()
+    return None if _has_gpu() else "this process has no GPU"
+
+
+def _copy_seconds(problem: Problem, to: Device, model: CostModel) -> float:
+    """To bring the caller's inputs to a device, and to take the results back."""
     seconds = 0.0
     for operand in problem.task.program.operands:
         if operand.name not in problem.task.kept:
             n_bytes = problem.n_bytes(operand)
             if operand.access != "write":
-                seconds += model.copy_seconds("h2d" if device == "gpu" else "d2h", n_bytes)
+                seconds += model.copy_seconds("h2d" if to == "gpu" else "d2h", n_bytes)
             if operand.access != "read":
-                seconds += model.copy_seconds("d2h" if device == "gpu" else "h2d", n_bytes)
+                seconds += model.copy_seconds("d2h" if to == "gpu" else "h2d", n_bytes)
     return seconds

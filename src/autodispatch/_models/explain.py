@@ -1,34 +1,69 @@
 """Which route a call would take, and why."""
 
+import os
 from typing import Any
 
 from autodispatch._dispatch import environment
 from autodispatch._dispatch.decision import Decision
-from autodispatch._dispatch.pricing import quote
-from autodispatch._dispatch.settings import current_settings
-from autodispatch._errors import RouteError
+from autodispatch._dispatch.explanation import decide
+from autodispatch._dispatch.installed import warn_once
+from autodispatch._dispatch.profile import Profile
 from autodispatch._models import checks
 from autodispatch._models.network import Network
+from autodispatch._routes import cuda
+from autodispatch._routes.cuda import device
 from autodispatch._routes.protocol import Device
 from autodispatch._routes.registry import ROUTES
-from autodispatch._spec.catalogue import standard_problem
+from autodispatch._spec.catalogue import OPS, standard_problem
 
 
 def routes() -> list[str]:
     """The names of the routes that work in this process."""
-    return [name for name, route in ROUTES.items() if route.unavailable() is None]
+    on_gpu = []
+    for route in cuda.ROUTES if device.might_have_gpu() else ():
+        if route.unavailable() is None:
+            if (reason := route.check()) is None:
+                on_gpu.append(route.name)
+            else:
+                environment.refresh()
+                warn_once(reason)
+    on_cpu = (route for route in ROUTES.values() if route.device == "cpu")
+    return [route.name for route in on_cpu if route.unavailable() is None] + on_gpu
 
 
-def explain(model: Any, batch: int, op: str = "forward", *, data_on: Device = "cpu") -> Decision:
-    """The route for `op` on `batch` rows that lie on the "cpu" or the "gpu"."""
-    if not isinstance(model, Network):
-        raise TypeError(f"explain takes a Chain, an Ensemble or a NeuralODE, not {model!r}")
+def network_of(model: Any, taker: str) -> Network:
+    """The model itself, or a NeuralODE's chain."""
+    network = model.net if hasattr(model, "_problem") else model
+    if not isinstance(network, Network):
+        raise TypeError(f"{taker} takes a Chain, an Ensemble or a NeuralODE, not {model!r}")
+    return network
+
+
+def explain(
+    model: Any,
+    batch: int,
+    op: str = "forward",
+    *,
+    data_on: Device = "cpu",
+    profile: Profile | str | os.PathLike[str] | None = None,
+) -> Decision:
+    """The route that the next `op` would take on `batch` rows that lie on the "cpu" or the "gpu".
+
+    Nothing is compiled or timed. Given a `profile`, or its path, the answer is for that machine,
+    with the weights already in place. A NeuralODE's "forward" is its solve, which is "ode".
+    """
+    network = network_of(model, "explain")
     checks.one_of(data_on, "data_on", ("cpu", "gpu"))
-    rows = checks.whole(batch, "batch", 0)
-    problem = standard_problem(op, model._structure, rows, len(model._blueprints))
-    here = environment.current()
-    quoted = quote(problem, data_on, current_settings().choice or here.choice, here)
-    if not quoted.prices:
-        raise RouteError(f"no route can run this: {quoted.out}")
-    question = f"{op} of {model!r} on {rows:,} rows"
-    return Decision(question, next(iter(quoted.prices)), quoted.prices, quoted.parts, quoted.out)
+    rows, op = checks.whole(batch, "batch", 0), checks.one_of(op, "op", OPS)
+    if isinstance(profile, str | os.PathLike):
+        profile = Profile.load(profile)
+    if not isinstance(profile, Profile | None):
+        raise TypeError(f"profile is {profile!r}; pass a Profile, the path of one, or None")
+    if model is network:
+        problem = standard_problem(op, network._structure, rows, len(network._blueprints))
+    elif op in ("forward", "ode"):
+        problem = model._problem(rows)
+    else:
+        raise ValueError(f"a NeuralODE has no op {op!r}; explain its 'ode', or pass its net")
+    question = f"{problem.task.op} of {model!r} on {rows:,} row{'s' * (rows != 1)}"
+    return decide(question, problem, data_on, profile, [network._weights])

@@ -1,0 +1,1 @@
+"""Timing this machine, and judging and reporting what was found."""

@@ -1,0 +1,129 @@
+"""Timings of cases on routes, gathered in passes so that no one bad moment spoils any."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import median
+from time import perf_counter
+
+from autodispatch._calibrate.crossovers import prices
+from autodispatch._calibrate.timer import Contention, settle, time_call, yardstick
+from autodispatch._calibrate.workload import public_call
+from autodispatch._dispatch.cost import CostModel
+from autodispatch._dispatch.environment import Environment
+from autodispatch._dispatch.measurement import Case
+from autodispatch._dispatch.profile import Conditions
+from autodispatch._dispatch.settings import untraced
+from autodispatch._errors import RouteError
+from autodispatch._routes import places
+from autodispatch._routes.cuda import device
+from autodispatch._routes.machine import Machine
+from autodispatch._routes.registry import ROUTES
+
+Trial = tuple[Case, str]
+#: Two timings this close have both escaped the spikes.
+_AGREEMENT = 0.05
+_MOST_PASSES = 8
+#: How long one route keeps the machine in a pass, before the next has its turn.
+_TURN_SECONDS = 0.5
+
+
+class Bench:
+    """A GPU route's data lies on the GPU if `in_place`, and otherwise on the host.
+
+    `tick` is called between timings, and never during one.
+    """
+
+    def __init__(
+        self, routes: Sequence[str], machine: Machine, *, in_place: bool, tick: Callable[[], None]
+    ) -> None:
+        self.routes, self.machine, self._in_place, self._tick = routes, machine, in_place, tick
+        self._timings: dict[Trial, list[float]] = {}
+        #: What it took to time each trial once more, building its data included.
+        self._costs: dict[Trial, float] = {}
+        self._yardsticks = [yardstick()]
+        self._contention = Contention(machine.threads)
+        self._estimates = Environment(machine, CostModel())
+        self._last_route = ""
+
+    def estimate(self, case: Case, route: str) -> float | None:
+        """Seconds by the built-in estimates, or None if the route declines."""
+        return prices(case, self._estimates, route).get(route)
+
+    def time(self, case: Case, route: str) -> float | None:
+        """Add a timing, and return it. None if a GPU cannot run the case, as for want of memory."""
+        if route != self._last_route:
+            if self._last_route in ("numpy", "numba-threads"):
+                settle()
+            self._last_route = route
+            self._yardsticks.append(yardstick())
+        began, trial = perf_counter(), (case, route)
+        try:
+            with untraced(route):
+                timing = time_call(self._call(case, route), compiled=trial in self._timings)
+        except RouteError:
+            if ROUTES[route].device == "cpu":
+                raise
+            return None
+        self._timings.setdefault(trial, []).append(timing.seconds)
+        self._costs[trial] = perf_counter() - began - timing.setup
+        self._tick()
+        return timing.seconds
+
+    def _call(self, case: Case, route: str) -> Callable[[], object]:
+        if ROUTES[route].device == "cpu" or not self._in_place:
+            return public_call(case, None)
+        call = public_call(case, places.current_gpu())
+
+        def call_and_wait() -> None:
+            call()
+            device.synchronize()
+
+        return call_and_wait
+
+    @property
+    def pass_seconds(self) -> float:
+        """What it would take to time everything once more."""
+        return sum(self._costs.values())
+
+    def repeat(self, deadline: float) -> None:
+        """Time everything a second time, and then whatever has not yet given one answer twice."""
+        for _ in range(_MOST_PASSES - 1):
+            doubtful = [trial for trial in self._timings if self._spread(trial) > _AGREEMENT]
+            for trial in self._in_turns(doubtful):
+                if perf_counter() + self._costs[trial] < deadline:
+                    self.time(*trial)
+
+    def _in_turns(self, trials: Iterable[Trial]) -> list[Trial]:
+        """Reordered so that a case's routes are timed close together, with few changes of route."""
+        by_case = defaultdict(list)
+        for trial in trials:
+            by_case[trial[0]].append(trial)
+        spent, turns = 0.0, {}
+        for case, own in by_case.items():
+            turns[case] = spent // (_TURN_SECONDS * len(self.routes))
+            spent += sum(self._costs[trial] for trial in own)
+        every = (trial for own in by_case.values() for trial in own)
+        return sorted(every, key=lambda trial: (turns[trial[0]], self.routes.index(trial[1])))
+
+    def _spread(self, trial: Trial) -> float:
+        best, *others = sorted(self._timings[trial])
+        return others[0] / best - 1 if others else float("inf")
+
+    def results(self) -> dict[Trial, float]:
+        """Each trial's best timing: interference only ever adds time."""
+        return {trial: min(timings) for trial, timings in self._timings.items()}
+
+    def conditions(self) -> Conditions:
+        pairs = [timings[:2] for timings in self._timings.values() if len(timings) > 1]
+        spread = median([max(pair) / min(pair) - 1 for pair in pairs] or [0.0])
+        quartile = sorted(self._yardsticks)[len(self._yardsticks) // 4]
+        return Conditions(round(spread, 4), round(self._contention.share(), 4), quartile)
+
+
+def complaint(conditions: Conditions) -> str | None:
+    """Why timings taken in these conditions are not to be trusted, if they are not."""
+    if conditions.contention > 0.25:
+        return f"other programs took {conditions.contention:.0%} of its cores"
+    if conditions.spread > 0.25:
+        return f"two timings of one call typically differed by {conditions.spread:.0%}"
+    return None

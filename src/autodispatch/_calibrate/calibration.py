@@ -1,0 +1,192 @@
+"""`calibrate`: how a budget of time is spent."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from itertools import islice
+from time import perf_counter
+
+import numpy as np
+
+from autodispatch._calibrate import suite
+from autodispatch._calibrate.bench import Bench, complaint
+from autodispatch._calibrate.copies import time_copies
+from autodispatch._calibrate.crossovers import crossovers, prices
+from autodispatch._calibrate.progress import clock_bar
+from autodispatch._calibrate.workload import with_steps
+from autodispatch._dispatch import environment
+from autodispatch._dispatch.correction import MOST_POINTS
+from autodispatch._dispatch.cost import CostModel
+from autodispatch._dispatch.environment import Environment
+from autodispatch._dispatch.fingerprint import Fingerprint
+from autodispatch._dispatch.installed import profile_path
+from autodispatch._dispatch.measurement import Case, Copy, Measurement, parse_chain
+from autodispatch._dispatch.profile import Profile
+from autodispatch._errors import DispatchWarning
+from autodispatch._models import checks
+from autodispatch._models.explain import network_of, routes
+from autodispatch._routes.cuda import device
+from autodispatch._routes.registry import ROUTES
+from autodispatch._spec.structure import Structure
+
+#: Shares of the budget: for one call at most, for chains that need no compiling, for crossovers.
+_CALL_SHARE, _UNCOMPILED_SHARE, _CROSSOVER_SHARE = 1 / 4000, 0.05, 0.07
+_CALL_SECONDS_BOUNDS = 4e-3, 5e-2
+#: The repeats take about this many passes over everything.
+_REPEAT_PASSES = 1.6
+
+
+def calibrate(
+    budget: float = 60,
+    chains: Iterable[object] = (),
+    save: bool = True,
+    progress: bool | None = None,
+) -> Profile:
+    """Time every route for about `budget` seconds, and route by the result from now on.
+
+    The budget includes compiling and fitting, but one chain is timed however short it is. `chains`
+    are models, or texts such as "4-128-128-2:relu", to time before the standard ones. With `save`,
+    later processes on this machine use the profile too. `progress=None` shows a bar on a terminal.
+    """
+    began, budget = perf_counter(), checks.positive(budget, "budget")
+    own = suite.user_cases(structures_of(chains))
+    with clock_bar("Calibrating", budget, progress) as tick:
+        with warnings.catch_warnings():  # Whatever is wrong with the old profile is being mended.
+            warnings.simplefilter("ignore", DispatchWarning)
+            machine = environment.start_gpu().machine
+        bench = Bench(routes(), machine, in_place=True, tick=tick)
+        profile = _Calibration(bench, began, budget).run(own)
+    _install(profile, save)
+    if reason := complaint(profile.conditions):
+        warnings.warn(
+            f"the machine was too busy for this calibration to be trusted: {reason}; "
+            f"calibrate again when it is quiet",
+            DispatchWarning,
+            stacklevel=2,
+        )
+    return profile
+
+
+def structures_of(chains: Iterable[object]) -> list[Structure]:
+    if isinstance(chains, str) or not isinstance(chains, Iterable):
+        raise TypeError(f"chains is {chains!r}; pass a list of models, or of texts like '4-64-2'")
+    return [
+        parse_chain(chain) if isinstance(chain, str) else network_of(chain, "chains")._structure
+        for chain in chains
+    ]
+
+
+def _install(profile: Profile, save: bool) -> None:
+    environment.adopt(profile)
+    if save:
+        try:
+            path = profile_path()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            profile.save(path)
+        except (OSError, RuntimeError) as error:  # RuntimeError: the user has no home folder.
+            warnings.warn(
+                f"the profile cannot be saved ({error}), so only this process has it; set "
+                f"AUTODISPATCH_HOME to a folder that can be written",
+                DispatchWarning,
+                stacklevel=3,
+            )
+        else:
+            environment.adopt(None)
+
+
+class _Calibration:
+    """Survey as many chains as there is time to compile, then the crossovers, then repeat."""
+
+    def __init__(self, bench: Bench, began: float, budget: float) -> None:
+        from autodispatch._dispatch import fitting  # Slow, and so done before planning the rest.
+
+        self.fit_model = fitting.fit_model
+        self.bench, self.budget, self.deadline = bench, budget, began + budget
+        self.longest_call = float(np.clip(budget * _CALL_SHARE, *_CALL_SECONDS_BOUNDS))
+        self.surveyed: list[Case] = []
+        self.copies: list[Copy] = []
+
+    def run(self, own: Sequence[Case]) -> Profile:
+        bench = self.bench
+        cases = suite.calibration_cases(own)
+        self._climb(next(cases), bench.routes, float("inf"))
+        if has_gpu := any(ROUTES[route].device == "gpu" for _, route in bench.results()):
+            self.copies = time_copies(self.longest_call)
+        self._survey(cases, bench.routes, _UNCOMPILED_SHARE + _CROSSOVER_SHARE)
+        self.surveyed = list(dict.fromkeys(case._replace(batch=1) for case, _ in bench.results()))
+        self._survey(suite.spread_cases(1), ["numpy"], _CROSSOVER_SHARE)
+        self._time_crossovers()
+        bench.repeat(self.deadline - self._fit_seconds())
+        fingerprint = Fingerprint.here(
+            bench.machine.threads, device.describe() if has_gpu else None
+        )
+        measurements, conditions = self._measurements(), bench.conditions()
+        model = self.fit_model(measurements, fingerprint.machine, self.copies)
+        created = datetime.now(UTC).replace(microsecond=0)
+        return Profile(fingerprint, created, conditions, measurements, tuple(self.copies), model)
+
+    def _fit_seconds(self) -> float:
+        """Generous for a 2 GHz core."""
+        return 0.1 + 6e-4 * len(self.bench.results())
+
+    def _last_moment(self, reserved_share: float) -> float:
+        """To begin new timings, if there is to be time for repeats and for a share besides."""
+        later = _REPEAT_PASSES * self.bench.pass_seconds + 2 * self._fit_seconds()
+        return self.deadline - later - reserved_share * self.budget
+
+    def _survey(self, cases: Iterator[Case], routes: Sequence[str], reserved_share: float) -> None:
+        began = perf_counter()
+        # A ladder has about a dozen rungs, and the model keeps only so many timings of a route.
+        for n_done, case in enumerate(islice(cases, MOST_POINTS // 16)):
+            each_takes = (perf_counter() - began) / max(1, n_done)
+            if perf_counter() + each_takes > self._last_moment(reserved_share):
+                return
+            self._climb(case, routes, self.deadline - self._fit_seconds())
+
+    def _climb(self, case: Case, routes: Sequence[str], deadline: float) -> None:
+        """Time a chain, and an ensemble of it, on ever more rows until each route is too slow."""
+        rng = np.random.default_rng([*case.widths, len(case.op)])
+        case = with_steps(case)
+        ladders = [suite.ladder(case, rng)]
+        if ensemble := suite.ensemble_of(case, rng):
+            ladders.append(suite.ladder(ensemble, rng)[rng.integers(2) :: 2])
+        for route in routes:
+            for rungs in ladders:
+                slowness = 0.0  # Measured over estimated, on the rung below.
+                for rung in rungs:
+                    if (estimate := self.bench.estimate(rung, route)) is None:
+                        continue
+                    if estimate * slowness > 2 * self.longest_call or perf_counter() > deadline:
+                        break
+                    seconds = self.bench.time(rung, route)
+                    if seconds is None or seconds > self.longest_call:
+                        break
+                    slowness = seconds / estimate
+
+    def _time_crossovers(self) -> None:
+        """Where the model so far says that the winner changes, time the routes that come close."""
+        if perf_counter() + self._fit_seconds() > self._last_moment(0):
+            return
+        bench, trials = self.bench, []
+        so_far = Environment(bench.machine, self._model())
+        spare = (self._last_moment(0) - perf_counter()) / (1 + _REPEAT_PASSES)
+        for case in self.surveyed:
+            for rows, _ in crossovers(case, so_far, suite.most_rows(case))[1:]:
+                quoted = prices(near := case._replace(batch=rows), so_far)
+                close = {r: t for r, t in quoted.items() if t < 2 * min(quoted.values())}
+                if max(close.values()) < self.longest_call and spare > 0:
+                    trials += [(near, route) for route in close if route in bench.routes]
+                    spare -= sum(3e-3 + 2 * seconds for seconds in close.values())
+        for trial in sorted(trials, key=lambda trial: bench.routes.index(trial[1])):
+            if perf_counter() < self.deadline - 2 * self._fit_seconds():
+                bench.time(*trial)
+
+    def _model(self) -> CostModel:
+        return self.fit_model(self._measurements(), self.bench.machine, self.copies)
+
+    def _measurements(self) -> tuple[Measurement, ...]:
+        threads = self.bench.machine.threads
+        return tuple(
+            Measurement(route, seconds=float(f"{seconds:.4g}"), threads=threads, **case._asdict())
+            for (case, route), seconds in self.bench.results().items()
+        )

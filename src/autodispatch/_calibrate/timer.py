@@ -1,0 +1,83 @@
+"""Timing calls on a machine that other things use too."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from statistics import median
+from time import perf_counter
+from typing import NamedTuple
+
+#: A sample is long enough to dwarf the clock, and a timing short enough to slip between spikes.
+_SAMPLE_SECONDS, _TIMING_SECONDS, _MOST_SAMPLES = 1e-4, 2e-3, 7
+#: A call this slow gains nothing from warm caches.
+_SLOW_SECONDS = 1e-2
+#: OpenBLAS's workers spin for a tenth of a second or so after their last product.
+_LONGEST_SETTLE_SECONDS, _NAP_SECONDS = 0.25, 4e-3
+
+
+class Timing(NamedTuple):
+    """`setup` is what the first call cost beyond the others: mostly compiling."""
+
+    seconds: float
+    setup: float
+
+
+def time_call(call: Callable[[], object], *, compiled: bool) -> Timing:
+    """The median of a few samples, after a call to warm up."""
+    began = perf_counter()
+    call()
+    first = latest = perf_counter() - began
+    if compiled and first > _SLOW_SECONDS:
+        return Timing(first, 0.0)
+    samples: list[float] = []
+    deadline = perf_counter() + _TIMING_SECONDS
+    while len(samples) < _MOST_SAMPLES and (not samples or perf_counter() < deadline):
+        repeats = range(math.ceil(_SAMPLE_SECONDS / max(latest, 1e-7)))
+        began = perf_counter()
+        for _ in repeats:
+            call()
+        samples.append(latest := (perf_counter() - began) / len(repeats))
+    seconds = min(first, median(samples))
+    return Timing(seconds, first - seconds)
+
+
+def settle() -> None:
+    """Wait until no thread of this process is spinning, so that it cannot slow the next route."""
+    deadline = perf_counter() + _LONGEST_SETTLE_SECONDS
+    while (began := perf_counter()) < deadline:
+        used = time.process_time()
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - used < 0.2 * (perf_counter() - began):
+            return
+
+
+def yardstick() -> float:
+    """The seconds for some plain Python, which say how fast the machine is running just now."""
+    return time_call(lambda: sum(i * i for i in range(1000)), compiled=True).seconds
+
+
+class Contention:
+    """Measures, from when it is made, how much of our cores other programs take. Linux only."""
+
+    def __init__(self, n_cores: int) -> None:
+        self._n_cores, self._began = n_cores, perf_counter()
+        self._free = _free_seconds()
+
+    def share(self) -> float:
+        free = _free_seconds()
+        if free is None or self._free is None:
+            return 0.0
+        free_cores = (free - self._free) / (perf_counter() - self._began)
+        return min(1.0, max(0.0, 1 - free_cores / self._n_cores))
+
+
+def _free_seconds() -> float | None:
+    """The time for which the cores that we may use have been idle, or ours."""
+    with suppress(OSError, AttributeError, ValueError, IndexError), open("/proc/stat") as lines:
+        ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+        rows = [row for row in map(str.split, lines) if row[0] in ours]
+        if idle_ticks := sum(int(row[4]) + int(row[5]) for row in rows):  # Sandboxes report none.
+            return idle_ticks / os.sysconf("SC_CLK_TCK") + sum(os.times()[:4])
+    return None

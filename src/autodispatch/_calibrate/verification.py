@@ -1,0 +1,121 @@
+"""How well a cost model chooses among problems that it never saw."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, permutations
+from time import perf_counter
+
+import numpy as np
+
+from autodispatch._calibrate import suite
+from autodispatch._calibrate.bench import Bench
+from autodispatch._calibrate.crossovers import prices
+from autodispatch._calibrate.workload import with_steps
+from autodispatch._dispatch.environment import Environment
+from autodispatch._dispatch.measurement import Case
+
+MOST_ROWS = 100_000
+#: With a profile, and with the built-in estimates.
+TARGETS = {"mean_regret": 1.03, "worst_regret": 1.5, "median_error": 0.15}
+UNCALIBRATED_TARGETS = {"mean_regret": 1.25}
+#: Some tens of milliseconds on a CPU, by which time the winner has stopped changing.
+_MOST_MULTIPLY_ADDS, _MOST_ACTIVATIONS = 1e9, 1e7
+_SIZES_PER_CHAIN, _ENSEMBLES_PER_CHAIN = 4, 1
+_REPEAT_PASSES = 2.5
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Seconds on each route. `predicted` has only the routes that the dispatcher would consider."""
+
+    case: Case
+    measured: dict[str, float]
+    predicted: dict[str, float]
+
+    @property
+    def chosen(self) -> str:
+        return min(self.predicted, key=self.predicted.__getitem__)
+
+    def regret(self, route: str) -> float:
+        """Time over the best time. `numpy` stands in for a route that declines."""
+        return self.measured.get(route, self.measured["numpy"]) / min(self.measured.values())
+
+
+def outcome(case: Case, measured: dict[str, float], environment: Environment) -> Outcome:
+    quoted = prices(case, environment)
+    return Outcome(case, measured, {route: quoted[route] for route in quoted if route in measured})
+
+
+def _sizes(case: Case, rng: np.random.Generator) -> Iterator[Case]:
+    for index in range(_SIZES_PER_CHAIN + _ENSEMBLES_PER_CHAIN):
+        if one := case if index < _SIZES_PER_CHAIN else suite.ensemble_of(case, rng):
+            passes = suite.multiply_adds(one) / one.structure.n_params
+            quick = min(
+                _MOST_MULTIPLY_ADDS / suite.multiply_adds(one),
+                _MOST_ACTIVATIONS / (sum(one.widths) * max(1, passes)),
+            )
+            most = max(1, int(min(MOST_ROWS, quick, suite.most_rows(one))))
+            yield one._replace(batch=suite.log_uniform(rng, 1, most))
+
+
+def measure(
+    bench: Bench, deadline: float, own: Sequence[Case], seen: Collection[Case], seed: int
+) -> dict[Case, dict[str, float]]:
+    """Time every route on `own`, and on draws until the deadline, leaving out what was `seen`."""
+    rng, began = np.random.default_rng(seed), perf_counter()
+    seen_widths = {case.widths for case in seen}
+    draws = (case for case in suite.verification_cases(rng) if case.widths not in seen_widths)
+    for n_done, drawn in enumerate(chain(own, draws)):
+        needed = (perf_counter() - began) / max(1, n_done) + _REPEAT_PASSES * bench.pass_seconds
+        if n_done >= len(own) and bench.results() and perf_counter() + needed > deadline:
+            break
+        cases = [case for case in dict.fromkeys(_sizes(with_steps(drawn), rng)) if case not in seen]
+        for route in bench.routes:
+            for case in cases:
+                if bench.estimate(case, route) is not None:
+                    bench.time(case, route)
+    bench.repeat(deadline)
+    measured: dict[Case, dict[str, float]] = {}
+    for (case, route), seconds in bench.results().items():
+        measured.setdefault(case, {})[route] = seconds
+    return measured
+
+
+def errors(outcomes: Sequence[Outcome]) -> list[float]:
+    return [
+        abs(seconds / each.measured[route] - 1)
+        for each in outcomes
+        for route, seconds in each.predicted.items()
+    ]
+
+
+def scores(outcomes: Sequence[Outcome]) -> dict[str, float]:
+    regrets = [each.regret(each.chosen) for each in outcomes]
+    median, p90 = np.percentile(errors(outcomes), [50, 90]).tolist()
+    return {**_summary(regrets), "median_error": median, "p90_error": p90}
+
+
+def rivals(outcomes: Sequence[Outcome]) -> dict[str, dict[str, float]]:
+    """The regret of always taking one route, and of the best single threshold in hindsight."""
+    ordered = sorted(outcomes, key=lambda each: suite.multiply_adds(each.case))
+    flops = [2 * suite.multiply_adds(each.case) for each in ordered]
+    routes = dict.fromkeys(route for each in outcomes for route in each.measured)
+    regrets = {route: [each.regret(route) for each in ordered] for route in routes}
+    found = {f"always {route}": _summary(own) for route, own in regrets.items()}
+    splits = [
+        (
+            regrets[small][:cut] + regrets[large][cut:],
+            f"{small} below {flops[cut]:.2g} FLOPs, else {large}",
+        )
+        for small, large in permutations(routes, 2)
+        for cut in range(len(ordered))
+        if cut == 0 or flops[cut] > flops[cut - 1]
+    ]
+    if splits:
+        best, name = min(splits, key=lambda split: sum(split[0]))
+        found[name] = _summary(best)
+    return found
+
+
+def _summary(regrets: Sequence[float]) -> dict[str, float]:
+    return {"mean_regret": sum(regrets) / len(regrets), "worst_regret": max(regrets)}

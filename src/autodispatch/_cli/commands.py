@@ -1,0 +1,177 @@
+"""The subcommands: their arguments, and what they call."""
+
+import os
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import autodispatch
+from autodispatch._calibrate import calibration, plots, suite, verification
+from autodispatch._calibrate.bench import Bench
+from autodispatch._calibrate.progress import clock_bar
+from autodispatch._cli import health, reports
+from autodispatch._cli.output import plain_messages
+from autodispatch._dispatch import environment
+from autodispatch._dispatch.explanation import decide
+from autodispatch._dispatch.installed import installed_profile, profile_path
+from autodispatch._dispatch.measurement import Case, parse_chain
+from autodispatch._dispatch.profile import Profile
+from autodispatch._errors import DispatchWarning
+from autodispatch._models import checks
+from autodispatch._models.explain import routes
+from autodispatch._routes.cuda import device
+from autodispatch._routes.cuda.doctor import diagnose
+from autodispatch._spec.catalogue import OPS
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
+Budget = Annotated[float, Option(metavar="S", help="Seconds to spend, compiling included.")]
+Chains = Annotated[
+    list[str] | None,
+    Option("--chain", metavar="CHAIN", help="One of your own, as 4-128-128-2:relu. Repeatable."),
+]
+ProfileFile = Annotated[
+    Path | None, Option("--profile", metavar="F", help="A profile instead of this machine's.")
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(autodispatch.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Time this machine's routes for small dense networks, and see which one a call takes.
+
+    Exit codes: 0 fine, 1 a check failed, 2 bad usage or input.
+    """
+
+
+def _own_cases(chains: list[str] | None) -> list[Case]:
+    return suite.user_cases(calibration.structures_of(chains or ()))
+
+
+def _check_writable(path: Path, option: str) -> None:
+    """Before the work, so that none is lost."""
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"{option} {path} cannot be written; name a file in a writable folder")
+
+
+@app.command()
+def calibrate(
+    budget: Budget = 60,
+    chains: Chains = None,
+    output: Annotated[
+        Path | None, Option(metavar="F", help="Write the profile here, and do not install it.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Time every route, and save the profile that calls are routed by."""
+    with plain_messages():
+        own = _own_cases(chains)
+        if output is None:
+            output = profile_path()
+            output.parent.mkdir(parents=True, exist_ok=True)
+        _check_writable(output, "the profile")
+        profile = calibration.calibrate(budget, chains or (), save=False)
+        profile.save(output)
+        reports.describe(profile, output, own).deliver(as_json)
+
+
+@app.command()
+def explain(
+    chain: Annotated[str, Argument(help="Widths and an activation, as 4-128-128-2:relu.")],
+    batch: Annotated[int, Option(metavar="N", help="Rows in the call.")],
+    op: Annotated[str, Option("--op", metavar="OP", help=f"{', '.join(OPS)}.")] = "forward",
+    dtype: Annotated[str, Option(help="float32 or float64.")] = "float32",
+    members: Annotated[int, Option(metavar="N", help="Chains in an ensemble.")] = 1,
+    data_on: Annotated[str, Option(help="Where the rows lie: cpu or gpu.")] = "cpu",
+    profile: ProfileFile = None,
+    as_json: Json = False,
+) -> None:
+    """Say which route a call would take, and why."""
+    with plain_messages():
+        structure = parse_chain(chain, dtype)
+        activation = structure.layers[0].activation
+        case = Case.checked(op, structure.widths, batch, dtype, activation, members, 1)
+        on_gpu = checks.one_of(data_on, "--data-on", ("cpu", "gpu")) == "gpu"
+        loaded = None if profile is None else Profile.load(profile)
+        decision = decide(str(case), case.problem, "gpu" if on_gpu else "cpu", loaded, [])
+        reports.explain(decision).deliver(as_json)
+
+
+@app.command()
+def show(
+    profile: ProfileFile = None,
+    plot: Annotated[Path | None, Option(metavar="F.png", help="Draw it in this file too.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print a profile's machine, age, errors and crossovers."""
+    with plain_messages():
+        if not (path := profile or profile_path()).exists():
+            raise ValueError(f"there is no profile at {path}; run `autodispatch calibrate`")
+        loaded = Profile.load(path)
+        if plot is not None:
+            _check_writable(plot, "--plot")
+            if find_spec("matplotlib") is None:
+                raise ValueError("--plot needs Matplotlib; run `pip install matplotlib`")
+            plots.plot(loaded, plot)
+        reports.describe(loaded, path).deliver(as_json)
+
+
+@app.command()
+def verify(
+    budget: Budget = 60,
+    chains: Chains = None,
+    seed: Annotated[int, Option(min=0, metavar="N", help="Which problems to draw.")] = 0,
+    profile: ProfileFile = None,
+    as_json: Json = False,
+) -> None:
+    """Time every route on new problems, and score the choices. Exits 1 if a target is missed."""
+    with plain_messages():
+        deadline, own = perf_counter() + checks.positive(budget, "--budget"), _own_cases(chains)
+        if profile is not None:
+            environment.adopt(Profile.load(profile))
+        here = environment.start_gpu()
+        in_use = installed_profile(device.describe()) if profile is None else Profile.load(profile)
+        seen = set() if in_use is None else {each._case for each in in_use.measurements}
+        with clock_bar("Verifying", budget, None) as tick:
+            bench = Bench(routes(), here.machine, in_place=False, tick=tick)
+            measured = verification.measure(bench, deadline, own, seen, seed)
+        outcomes = [verification.outcome(*each, here) for each in measured.items()]
+        reports.verify(outcomes, bench.conditions(), calibrated=bool(in_use)).deliver(as_json)
+
+
+@app.command()
+def compare(
+    old: Annotated[Path, Argument(help="The earlier profile.")],
+    new: Annotated[Path, Argument(help="The later profile.")],
+    as_json: Json = False,
+) -> None:
+    """Find what changed between two profiles. Exits 1 if anything is slower."""
+    with plain_messages():
+        reports.compare(Profile.load(old), Profile.load(new)).deliver(as_json)
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Say what works here and how to mend the rest. Exits 1 if something present is broken."""
+    with plain_messages():
+        warnings.simplefilter("ignore", DispatchWarning)  # The findings say it all.
+        kernels, on_gpu = health.check_kernels(), diagnose()
+        profile, profile_is_broken = health.check_profile()
+        gpu_is_broken = device.describe() is not None and not all(each.ok for each in on_gpu)
+        passed = kernels.ok and not profile_is_broken and not gpu_is_broken
+        reports.doctor([kernels, *on_gpu, profile], routes(), passed=passed).deliver(as_json)

@@ -1,0 +1,68 @@
+"""What counted work misses: a Gaussian process on ln(measured / counted), over kinds of problem.
+
+It fades to nothing away from the problems that were timed.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autodispatch._spec.catalogue import OPS
+from autodispatch._spec.problem import ChainTask, Problem
+
+Floats = NDArray[np.float64]
+
+#: Coordinates are in length scales. For sizes that is this many e-folds.
+_SIZE_SCALE = 1.5
+_DEPTH_SCALE, _MEMBERS_SCALE = 3.0, 3.0
+_OP_DISTANCE, _DTYPE_DISTANCE = 0.5, 0.5
+#: Profiles hold coordinates, so a change to them is a new version of that format.
+N_COORDINATES = 6 + len(OPS)
+#: Bounds the time to fit, which is cubic in it, and to price a new shape.
+MOST_POINTS = 1000
+_LARGEST_EXPONENT = 10.0
+
+
+@lru_cache(maxsize=512)
+def _task_coordinates(task: ChainTask) -> tuple[float, ...]:
+    layers = task.structure.layers
+    total = sum(layer.n_in * layer.n_out for layer in layers)
+    # Each layer counts for its share of the weights, as it does in the time.
+    n_in = sum(layer.n_in * layer.n_out * math.log(layer.n_in) for layer in layers) / total
+    n_out = sum(layer.n_in * layer.n_out * math.log(layer.n_out) for layer in layers) / total
+    return (
+        n_in / _SIZE_SCALE,
+        n_out / _SIZE_SCALE,
+        math.log(len(layers)) / _DEPTH_SCALE,
+        _DTYPE_DISTANCE * (task.dtype == "float64"),
+        *(_OP_DISTANCE * math.sqrt(0.5) * (task.op == op) for op in OPS),
+    )
+
+
+def coordinates(problem: Problem) -> tuple[float, ...] | None:
+    """Where a problem lies among those that can be timed, or None if it is not on a chain."""
+    if not isinstance(problem.task, ChainTask):
+        return None
+    return (
+        math.log(max(1, problem.rows)) / _SIZE_SCALE,
+        math.log(problem.members) / _MEMBERS_SCALE,
+        *_task_coordinates(problem.task),
+    )
+
+
+class Correction:
+    """exp(sum_i weights_i k(|x - points_i|)), where k(r) = (1 + sqrt(3) r) exp(-sqrt(3) r)."""
+
+    def __init__(self, points: Floats, weights: Floats) -> None:
+        self.points, self.weights = points, np.ascontiguousarray(weights)
+        # 3 |x - p|^2 = (-6 p, 3, 3 |p|^2) . (x, |x|^2, 1): one small product for all points.
+        squares = 3 * np.square(points).sum(axis=1)
+        self._expanded = np.column_stack([-6 * points, np.full_like(squares, 3), squares])
+
+    def factor(self, point: Sequence[float]) -> float:
+        distance = np.sqrt(np.abs(self._expanded.dot([*point, math.hypot(*point) ** 2, 1])))
+        exponent = float(((1 + distance) * np.exp(-distance)).dot(self.weights))
+        return math.exp(min(max(exponent, -_LARGEST_EXPONENT), _LARGEST_EXPONENT))

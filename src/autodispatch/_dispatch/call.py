@@ -2,21 +2,24 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from autodispatch._dispatch import environment
 from autodispatch._dispatch.pricing import quote
-from autodispatch._dispatch.residency import Resident
+from autodispatch._dispatch.residency import Resident, weigh
 from autodispatch._dispatch.settings import current_settings, record
 from autodispatch._errors import DispatchWarning, RouteError
 from autodispatch._routes import places
+from autodispatch._routes.cuda import faults
 from autodispatch._routes.places import Array, Place
-from autodispatch._routes.protocol import Fault, Plan, Route
+from autodispatch._routes.protocol import Device, Fault, Plan, Route
 from autodispatch._routes.registry import ROUTES
 from autodispatch._spec.problem import Problem
 
 T = TypeVar("T")
 _warned: set[str] = set()
+_SHRINK, _LEAST_WORKSPACE_BYTES = 4, 256 << 10
 
 
 class Call:
@@ -30,8 +33,13 @@ class Call:
         settings, self.environment = current_settings(), environment.current()
         self.problem, self.place, self.tracing = problem, place, settings.tracing
         self.choice = settings.choice or self.environment.choice
-        quoted = quote(problem, "cpu" if place is None else "gpu", self.choice, self.environment)
+        self._data_on: Device = "cpu" if place is None else "gpu"
+        quoted = quote(problem, self._data_on, self.choice, self.environment)
         self.prices = quoted.prices
+        if self.choice == "auto":
+            self.prices = self.prices or self._cpu_prices()
+            for reason in set(faults.set_aside.values()) & set(quoted.out.values()):
+                _warn_once(reason, reason)
         if not self.prices:
             reasons = [
                 f"{name}: {reason}"
@@ -43,7 +51,8 @@ class Call:
                 f"use 'auto' to let another route run it"
             )
         self._plans: dict[tuple[str, Problem], Plan] = {}
-        best = ROUTES[next(iter(self.prices))]
+        self._machine = self.environment.machine
+        best = self._best = ROUTES[next(iter(self.prices))]
         #: Whether the choice is the same wherever the weights are.
         self.settled = place is None and all(ROUTES[name].device == "cpu" for name in self.prices)
         on_host = place is None and best.device == "cpu" and not self.tracing
@@ -60,7 +69,7 @@ class Call:
         """The route's plan for this problem, or for another that is part of the same job."""
         key = route.name, problem or self.problem
         if (plan := self._plans.get(key)) is None:
-            plan = self._plans[key] = route.plan(key[1], self.environment.machine)
+            plan = self._plans[key] = route.plan(key[1], self._machine)
         return plan
 
     def launch(self, route: Route, *args: Array) -> None:
@@ -85,62 +94,65 @@ class Call:
     ) -> T:
         """Choose a route, and call `job` with it and the place where it works.
 
-        After a fault on the GPU, `job` is called again for the CPU, so it must publish its
-        results only when they are whole.
+        After a fault on the GPU, `job` is called again, with smaller chunks or another route. So
+        it must publish its results only when they are whole.
         """
         route = self.choose(residents, writes)
-        try:
-            result = job(route, self._place_for(route))
-        except Fault as fault:
-            route = self._fall_back(route, fault)
-            result = job(route, None)
+        failed: list[str] = []
+        while True:
+            try:
+                result = job(route, None) if route.device == "cpu" else self._on_gpu(job, route)
+                break
+            except Fault as fault:
+                failed.append(route.name)
+                route = self._fall_back(route, fault, failed)
         if self.tracing:
             record(self.problem.task.op, route.name)
         return result
 
-    def _place_for(self, route: Route) -> Place:
-        if route.device == "cpu":
-            return None
+    def choose(self, residents: Sequence[Resident], writes: bool) -> Route:
+        if self.settled:
+            return self._best
+        choice = weigh(self.prices, self._gpu_place(), residents, writes, self.environment.model)
+        residents[0].note(choice, writes)
+        return ROUTES[choice.route]
+
+    def _gpu_place(self) -> int:
         return places.current_gpu() if self.place is None else self.place
 
-    def choose(self, residents: Sequence[Resident], writes: bool) -> Route:
-        """The cheapest route with the copies it needs now, unless staying has cost too much.
+    def _on_gpu(self, job: Callable[[Route, Place], T], route: Route) -> T:
+        """While memory runs out, try again in a smaller workspace. One that works is kept."""
+        while True:
+            try:
+                return job(route, self._gpu_place())
+            except faults.OutOfMemory:
+                smaller = self._machine.workspace_bytes // _SHRINK
+                if smaller < _LEAST_WORKSPACE_BYTES:
+                    self._machine, self._plans = self.environment.machine, {}
+                    raise
+                self._machine, self._plans = replace(self._machine, workspace_bytes=smaller), {}
 
-        As in renting skis, the residents move once the time lost by staying would have paid for
-        the move, which is never worse than twice the best schedule in hindsight.
-        """
-        if self.settled:
-            return ROUTES[next(iter(self.prices))]
-        ledger = residents[0]
-        moves, prices = {}, {}
-        for name, price in self.prices.items():
-            place = self._place_for(ROUTES[name])
-            moves[name] = sum(self._copy(r, place) for r in residents if place not in r.copies)
-            # After an update here, each other place that reads the weights must fetch them again.
-            readers = ledger.read_at - {place} if writes else ()
-            prices[name] = price + sum(self._copy(ledger, reader) for reader in readers)
-        now = min(prices, key=lambda name: prices[name] + moves[name])
-        best = min(prices, key=prices.__getitem__)
-        forgone = (
-            (ledger.forgone_writing if writes else ledger.forgone) + prices[now] - prices[best]
-        )
-        if now == best or forgone > moves[best]:
-            now, forgone = best, 0.0
-        if writes:
-            ledger.forgone_writing = forgone
-        else:
-            ledger.forgone = forgone if now != best or moves[now] else ledger.forgone
-            ledger.read_at.add(self._place_for(ROUTES[now]))
-        return ROUTES[now]
-
-    def _copy(self, resident: Resident, to: Place) -> float:
-        return self.environment.model.copy_seconds("d2h" if to is None else "h2d", resident.n_bytes)
-
-    def _fall_back(self, route: Route, fault: Fault) -> Route:
-        environment.refresh()
-        if self.choice != "auto":
+    def _fall_back(self, route: Route, fault: Fault, failed: list[str]) -> Route:
+        """The next route to try, or raise `RouteError`."""
+        if str(fault) in faults.set_aside.values():
+            environment.refresh()
+        takes_data = isinstance(fault, faults.DeviceLost) and self.place is not None
+        names: list[str] = []
+        if route.device == "gpu" and not takes_data:
+            if isinstance(fault, faults.RouteFailed):
+                names += [name for name in self.prices if name not in failed]
+            if self.choice == "auto":
+                names += self._cpu_prices()
+        if not names:
             raise RouteError(f"route {route.name!r} failed: {fault}") from fault
-        if type(fault).__name__ not in _warned:
-            _warned.add(type(fault).__name__)
-            warnings.warn(f"{fault}; running on the CPU instead", DispatchWarning, stacklevel=2)
-        return ROUTES[next(iter(quote(self.problem, "cpu", "cpu", self.environment).prices))]
+        _warn_once("memory" if isinstance(fault, faults.OutOfMemory) else str(fault), str(fault))
+        return ROUTES[names[0]]
+
+    def _cpu_prices(self) -> dict[str, float]:
+        return quote(self.problem, self._data_on, "cpu", self.environment).prices
+
+
+def _warn_once(key: str, reason: str) -> None:
+    if key not in _warned:
+        _warned.add(key)
+        warnings.warn(f"{reason}; another route takes over", DispatchWarning, stacklevel=2)

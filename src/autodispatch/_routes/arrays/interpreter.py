@@ -1,5 +1,6 @@
 """Executes a program with one array operation for all the rows and members of a chunk."""
 
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -37,47 +38,57 @@ from autodispatch._spec.program import (
 
 
 class Interpreter:
-    """One call of a plan, on arrays of the module `xp`, which all lie on one device.
+    """One call of a plan, on arrays of the module `xp`, shaped (slots, rows, width).
 
     A tile is an array of shape (members, rows, width), where the first two axes may be 1. It is
     never changed in place, so tiles may share memory with each other and with the caller.
     """
 
     def __init__(
-        self, script: Script, problem: Problem, xp: ModuleType, arrays: tuple[Array, ...]
+        self, script: Script, problem: Problem, xp: ModuleType, arrays: Sequence[Array]
     ) -> None:
         self.script, self.program, self.problem, self.xp = script, script.program, problem, xp
-        self.arrays = {
-            operand: array.reshape(problem.shape(operand))
-            for operand, array in zip(self.program.operands, arrays, strict=True)
-        }
+        self.arrays = dict(zip(self.program.operands, arrays, strict=True))
         self.values: dict[Expr, Array] = {BATCH: np.int64(problem.rows)}
         self.rows = self.members = slice(0)
-        self.started: set[Matrix] = set()
+        #: For an operand that holds only a window of rows, the first of them.
+        self.origins: dict[Operand, int] = {}
+        #: The sums begun in this iteration, each for the group of members that starts at an index.
+        self.started: set[tuple[Matrix, int]] = set()
+        self.totals: dict[tuple[Expr, int], Array] = {}
 
     def run(self, workspace_bytes: int, first: int = 0, stop: int = 1) -> None:
         """Run iterations `first` to `stop`, in chunks whose tiles fit in the workspace."""
+        program, n_members = self.program, self.problem.members
         capacity = max(1, workspace_bytes // self.script.bytes_per_row)
-        n_members = self.problem.members
-        chunk_members = max(1, capacity // max(1, self.problem.rows))
+        size = max(1, capacity // max(1, self.problem.rows))
+        groups = [slice(at, min(at + size, n_members)) for at in range(0, n_members, size)]
         for iteration in range(first, stop):
             self.values[ITERATION] = np.int64(iteration)
-            for member in range(0, n_members, chunk_members):
-                self.members = slice(member, min(member + chunk_members, n_members))
-                self._run_members(capacity)
-            for one, other in self.program.swaps:
+            self.started.clear()
+            self.totals.clear()
+            first_row, n_rows = map(int, self._evaluate(self.script.row_range))
+            for window in self._windows(range(first_row, first_row + n_rows)):
+                for self.members in groups:
+                    for row in window[::capacity]:
+                        self.rows = slice(row, min(row + capacity, window.stop))
+                        self._execute(program.body)
+            for self.members in groups:
+                self._finish()
+            for one, other in program.swaps:
                 self.arrays[one], self.arrays[other] = self.arrays[other], self.arrays[one]
 
-    def _run_members(self, chunk_rows: int) -> None:
+    def _windows(self, rows: range) -> Iterable[range]:
+        """Runs of rows that cover `rows`. The operands need hold only one of them at a time."""
+        return [rows]
+
+    def _finish(self) -> None:
         program = self.program
-        first, n_rows = map(int, self._evaluate(self.script.row_range))
-        self.started.clear()
-        self.values.update(dict.fromkeys(program.totals, np.float64(0)))
-        for row in range(first, first + n_rows, chunk_rows):
-            self.rows = slice(row, min(row + chunk_rows, first + n_rows))
-            self._execute(program.body)
         if program.gradient is not None and not self.started:
             self._vectors(program.gradient).fill(0)
+        for total in program.totals:
+            value = self.totals.get((total, self.members.start))
+            self.values[total] = self.xp.zeros((1, 1, 1)) if value is None else value
         self.rows = slice(0, 1)
         self._execute(program.finish)
 
@@ -95,8 +106,7 @@ class Interpreter:
                 case Write():
                     self._write(statement, self._formulas(statement))
                 case Total(result):
-                    terms = self._spread(self._formulas(statement)[0], 1)
-                    self.values[result] = terms.sum(axis=1, keepdims=True) + self.values[result]
+                    self._total(result, self._formulas(statement)[0])
                 case When(body=body):
                     # To look at a condition on a GPU would be to wait for the GPU.
                     if self.xp is not np or self._formulas(statement)[0].any():
@@ -129,7 +139,7 @@ class Interpreter:
             case View(operand=operand, start=start, width=width):
                 return self._vectors(operand)[..., start : start + width]
             case Extent(operand=operand, axis=axis):
-                return np.int64(self.arrays[operand].shape[axis])
+                return np.int64(self.problem.shape(operand)[axis])
             case Feature(width=width):
                 return self.xp.arange(width).reshape(1, 1, -1)
         if leaf is ROW:
@@ -189,7 +199,8 @@ class Interpreter:
 
     def _product(self, statement: Product) -> None:
         w, b = self._layer(self.program.weights, statement.matrix)
-        z = self._leaf(statement.source) @ (w.swapaxes(1, 2) if statement.transposed else w)
+        w = w.swapaxes(1, 2) if statement.transposed else w
+        z = self._multiply(self._leaf(statement.source), w)
         if statement.matrix.bias and not statement.transposed:
             z += b
         self.values[statement.result] = z
@@ -201,26 +212,38 @@ class Interpreter:
         source = self._spread(self._leaf(statement.source), matrix.n_in).swapaxes(1, 2)
         delta = self._spread(self._leaf(statement.delta), matrix.n_out)
         dw, db = self._layer(self.program.gradient, matrix)
-        if matrix not in self.started:
-            self.started.add(matrix)
-            db.fill(0)
-            if len(dw) == 1:
-                self.xp.dot(source[0], delta[0], out=dw[0])
-            else:
-                dw[...] = source @ delta
-        else:
-            dw += source @ delta
+        is_first = (matrix, self.members.start) not in self.started
+        self.started.add((matrix, self.members.start))
+        self._multiply_into(dw, source, delta, is_first)
         if matrix.bias:
-            db += delta.sum(axis=1, keepdims=True)
+            ones = self.xp.ones((1, 1, delta.shape[1]), delta.dtype)
+            self._multiply_into(db, ones, delta, is_first)
+
+    def _multiply(self, a: Array, b: Array) -> Array:
+        return a @ b
+
+    def _multiply_into(self, out: Array, a: Array, b: Array, overwrite: bool) -> None:
+        if not overwrite:
+            out += a @ b
+        elif len(out) == 1:
+            np.dot(a[0], b[0], out=out[0])
+        else:
+            out[...] = a @ b
+
+    def _total(self, result: Expr, terms: Array) -> None:
+        key, value = (result, self.members.start), self._spread(terms, 1).sum(axis=1, keepdims=True)
+        self.totals[key] = value + self.totals[key] if key in self.totals else value
 
     def _index(self, location: Location, indices: list[Array], width: int) -> tuple[Any, ...]:
         """Slices where the location allows them, and otherwise an index per member and row."""
         slot, row, column = indices
         columns = slice(int(column), int(column) + width)
-        lengths = self.arrays[location.operand].shape
+        lengths, rows = self.problem.shape(location.operand), self.rows
+        if origin := self.origins.get(location.operand):
+            row, rows = row - origin, slice(rows.start - origin, rows.stop - origin)
         spans = (
             _span(lengths[0], slot, self.members if location.slot is MEMBER else None),
-            _span(lengths[1], row, self.rows if location.row is ROW else None),
+            _span(lengths[1], row, rows if location.row is ROW else None),
         )
         if None not in spans:
             return (*spans, columns)

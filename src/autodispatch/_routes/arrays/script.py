@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Protocol
 
 from autodispatch._routes.arrays.formulas import Formulas
@@ -45,9 +46,7 @@ class Script:
             self._compile(block, compile_formulas)
             for tile, life in lifetimes(block).items():
                 self.deaths[life.last].append(tile)
-        sizes = [_bytes_per_row(tile) for tile in lifetimes(program.body)]
-        live_bytes = pack(program.body, _bytes_per_row)[1]
-        self.bytes_per_row = live_bytes + _TEMPORARIES * max(sizes, default=1)
+        self.bytes_per_row = bytes_per_row(program)
 
     def _compile(self, block: Block, compile_formulas: Compiler) -> None:
         for statement in block:
@@ -58,5 +57,9 @@ class Script:
                 self._compile(statement.body, compile_formulas)
 
 
-def _bytes_per_row(tile: Tile) -> int:
-    return tile.width * ITEMSIZE[tile.dtype]
+@lru_cache(maxsize=512)
+def bytes_per_row(program: Program) -> int:
+    """The most memory that the interpreter holds for each row of a chunk."""
+    sizes = {tile: tile.width * ITEMSIZE[tile.dtype] for tile in lifetimes(program.body)}
+    live_bytes = pack(program.body, sizes.__getitem__)[1]
+    return live_bytes + _TEMPORARIES * max(sizes.values(), default=1)

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
+from autodispatch._routes.arrays.script import bytes_per_row
+from autodispatch._routes.arrays.work import CUPY_ESTIMATES, cupy_work
 from autodispatch._routes.cuda import device, faults
 from autodispatch._routes.machine import Gpu, Machine
 from autodispatch._routes.protocol import Declined, Device, Fault, Plan, Work
@@ -95,25 +97,11 @@ class FusedRoute(GpuRoute):
 
 class CupyRoute(GpuRoute):
     name = "cupy"
-    #: Guesses from published figures, for a GPU of 20 TFLOP/s and 400 GB/s.
-    estimates: Mapping[str, float] = {
-        "call": 5e-5,
-        "statements": 2e-5,
-        "products": 1.5e-5,
-        "multiply_adds": 1.5e-13,
-        "multiply_adds_float64": 3e-12,
-        "weights": 1e-11,
-        "activations": 1e-11,
-        "arithmetic": 8e-12,
-        "functions": 2e-12,
-        "functions_float64": 7e-11,
-    }
+    estimates: Mapping[str, float] = CUPY_ESTIMATES
 
     def work(self, problem: Problem, machine: Machine) -> Work:
-        from autodispatch._routes.cuda.work import cupy_work
-
-        _gpu_of(machine)
-        return cupy_work(problem, _scratch_bytes(machine))
+        row_bytes = bytes_per_row(problem.task.program)
+        return cupy_work(problem, _gpu_of(machine), _scratch_bytes(machine), row_bytes)
 
     def unchecked_plan(self, problem: Problem, scratch_bytes: int) -> Plan:
         from autodispatch._routes.cuda.stepwise import StepwisePlan

@@ -1,6 +1,5 @@
-"""The work of each GPU route, counted from the problem and the device's limits alone."""
+"""The work of `cupy-fused`, counted from the problem and the device's limits alone."""
 
-from autodispatch._routes.arrays.route import array_work
 from autodispatch._routes.census import census
 from autodispatch._routes.cuda.geometry import QUAD, Team, ceil_div, dimensions, grid_for, round_up
 from autodispatch._routes.machine import Gpu
@@ -33,7 +32,10 @@ def fused_work(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Work:
         "functions": rows * body.functions + finishes * finish.functions,
         "bytes": steps * (members * problem.rows * body.moved * itemsize + 2 * partials),
     }
-    return _by_precision(work, program.dtype)
+    if program.dtype == "float64":  # One GPU is half as fast in float64, and another 1/64.
+        for term in ("multiply_adds", "functions"):
+            work[f"{term}_float64"] = work.pop(term)
+    return work
 
 
 def _padded_size(statement: Simple, team: Team) -> int:
@@ -46,19 +48,3 @@ def _padded_size(statement: Simple, team: Team) -> int:
     if team.stages_weights:
         return depth * round_up(width, QUAD * team.panel(statement).column_lanes)
     return round_up(depth, team.lanes_per_sum(statement)) * width
-
-
-def cupy_work(problem: Problem, scratch_bytes: int) -> Work:
-    """The interpreter's, where a statement is a kernel or two and a product serves all members."""
-    work = array_work(problem, scratch_bytes)
-    del work["operations"]
-    work["products"] /= problem.members
-    return _by_precision(work, problem.task.dtype)
-
-
-def _by_precision(work: Work, dtype: str) -> Work:
-    """One GPU is twice as slow in float64 and another 64 times, so that has terms of its own."""
-    if dtype == "float64":
-        for term in ("multiply_adds", "functions"):
-            work[f"{term}_float64"] = work.pop(term)
-    return work

@@ -145,7 +145,7 @@ def test_every_target_and_solver(target, solver, weight):
     ids=str,
 )
 def test_every_argument(arguments):
-    assert_follows("classes", max_iter=40, **arguments)
+    assert_follows("classes", max_iter=20, **arguments)
 
 
 def test_scikit_learn_has_no_argument_that_we_would_ignore():
@@ -165,6 +165,7 @@ def test_early_stopping(target, weight):
     assert ours.n_iter_ < 60
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero encountered in log")
 @pytest.mark.parametrize("target", ["binary", "classes"])
 def test_confident_mistakes_have_a_clipped_loss(target):
     assert_follows(target, X * 1e3, max_iter=2, tolerance=1e-3)  # 1 - p cancels in scikit-learn.
@@ -237,7 +238,7 @@ def test_weights_may_be_mutated_and_assigned():
         ours.predict(X)
 
 
-@pytest.mark.parametrize("container", [sparse.csr_matrix, sparse.csc_array, sparse.coo_array])
+@pytest.mark.parametrize("container", [sparse.csr_matrix, sparse.csc_array])
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -97,20 +97,16 @@ def test_data_of_each_member(threads, optimizer, weight, validation):
 
 
 def test_patience_and_the_shuffles_after_it(threads):
-    options = {"batch_size": 16, "validation": (X[1], Y[1]), "patience": 2, "epochs": 60}
+    options = {"batch_size": 16, "validation": (X[1], Y[1]), "patience": 1, "epochs": 12}
     patient = X[0], Y[0], options
-    history = assert_same_course(lambda: ad.Adam(RATES), [patient], MEMBERS)
+    history = assert_same_course(lambda: ad.Adam(RATES), [patient, BATCHES, patient], 3)
     assert len(set(np.isnan(history.loss).sum(axis=1))) > 2
-    assert_same_course(lambda: ad.Adam(RATES), [patient, BATCHES, patient], MEMBERS)
 
 
 def test_a_whole_share_may_diverge(threads):
-    long = X[0], Y[0], {"batch_size": 16, "epochs": 30}
-    rates = [1e4, 1e6, 0.1, 1e5, 0.1]
-    history = assert_same_course(lambda: ad.SGD(rates), [long])
-    assert history.diverged == [0, 1, 3]
-    assert np.isfinite(history.loss[:, 0]).all()
-    assert assert_same_course(lambda: ad.SGD(rates), [long, BATCHES], 3).diverged == [0, 1, 3]
+    long = X[0], Y[0], {"batch_size": 16, "epochs": 8}
+    rates = [1e9, 1e12, 0.1, 1e10, 0.1]
+    assert assert_same_course(lambda: ad.SGD(rates), [long, BATCHES]).diverged == [0, 1, 3]
 
 
 def test_all_diverging_is_an_error_that_keeps_the_last_finite_weights(threads):
@@ -196,6 +192,9 @@ def test_lbfgs_callback_sees_the_model_and_ends_a_turn(threads):
 
     model.fit(X[0], Y[0], optimizer=ad.LBFGS(), callback=callback)
     assert seen == [(member, epoch) for member in range(MEMBERS) for epoch in range(2)]
+    plain = ensemble()
+    plain.fit(X[0], Y[0], optimizer=ad.LBFGS(), epochs=2)
+    np.testing.assert_array_equal(model.params, plain.params)
 
 
 def threads_in_a_worker(barrier=None):

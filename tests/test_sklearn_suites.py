@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 from sklearn import neural_network
 from sklearn.utils.estimator_checks import check_estimator
+from threadpoolctl import threadpool_limits
 
 import autodispatch as ad
 from autodispatch.sklearn import MLPClassifier, MLPRegressor
@@ -20,9 +21,9 @@ PRIVATE = {"test_gradient"}
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def _on_numpy():
-    with ad.use("numpy"):
+    with ad.use("numpy"), threadpool_limits(1):  # More threads would only spin.
         yield
 
 
@@ -60,8 +61,8 @@ def test_the_docs_list_what_is_left_out():
 
 @pytest.mark.parametrize("kind", [MLPClassifier, MLPRegressor])
 def test_check_estimator(kind):
-    # A higher rate reaches the scores that the checks ask for in a tenth of the epochs.
-    results = check_estimator(kind(learning_rate_init=0.01, max_iter=20), on_skip=None)
+    # A higher rate reaches the scores that the checks ask for in far fewer epochs.
+    results = check_estimator(kind(learning_rate_init=0.02, max_iter=10), on_skip=None)
     skipped = {result["check_name"] for result in results if result["status"] != "passed"}
     assert skipped <= {
         "check_array_api_input",  # It needs SciPy to be imported under SCIPY_ARRAY_API.

@@ -1,5 +1,6 @@
 """L-BFGS for an ensemble. Each member has its own line searches, so they take turns."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -25,28 +26,31 @@ def fit_in_turn(
     progress: bool | None = False,
 ) -> History:
     """A member whose loss is not finite at the start is frozen, even if it is the last."""
+    trained: dict[int, Chain] = {}
 
-    def publish(member: int, chain: Chain) -> None:
+    def publish() -> None:
         params = model.params.copy()
-        params[member] = chain.params
+        for member, chain in trained.items():
+            params[member] = chain.params
         model._weights = Resident(model._vector(params))
 
-    def report(callback: Callback, member: int, chain: Chain, epoch: int, loss: float) -> object:
-        publish(member, chain)
+    def report(callback: Callback, member: int, epoch: int, loss: float) -> object:
+        publish()
+        for finished in trained.keys() - {member}:  # The callback is free to assign those.
+            del trained[finished]
         return callback(epoch, np.where(np.arange(len(model)) == member, loss, np.nan))
 
     recipe.check(model)
     histories = [History(np.empty(0), np.empty(0))] * len(model)
     monitor = Monitor(model, recipe.epochs, callback, progress)
-    with model._writer, monitor, traced_as_one_fit():
+    with model._writer, monitor, traced_as_one_fit(), ExitStack() as at_any_end:
+        at_any_end.callback(publish)
         for member in sorted(set(range(len(model))) - set(model._diverged)):
-            chain = model[member]
-            own_callback = callback and partial(report, callback, member, chain)
+            chain = trained[member] = model[member]
+            own_callback = callback and partial(report, callback, member)
             try:
                 histories[member] = recipe.of(member).run(chain, options, own_callback)
             except DivergenceError:
                 model._diverged = tuple(sorted((*model._diverged, member)))
-            finally:
-                publish(member, chain)
             monitor.show(monitor.epochs * (member + 1) / len(model))
         return joined(histories, model._diverged)

@@ -1,0 +1,52 @@
+"""What a model file may claim. Each limit is far above a small network's needs."""
+
+import math
+import os
+import stat
+from collections.abc import Iterable
+
+MAX_FILE_BYTES = 2**30
+MAX_HEADER_BYTES = 2**24
+MAX_LAYERS = 2**12
+#: An ensemble's members times the layers of each.
+MAX_MEMBER_LAYERS = 2**20
+MAX_NODES = 2**15
+MAX_NESTING = 16
+#: In a shape that is computed from the batch's size.
+MAX_SIZES = 64
+#: The terms that are searched to simplify one formula.
+MAX_BRANCH_TERMS = 64
+#: Of one tensor that is computed, where the file's own size is no bound.
+MAX_COMPUTED_VALUES = 2**24
+MAX_TOTAL_VALUES = 2**27
+MAX_PRODUCTS = 2**30
+
+FilePath = str | os.PathLike[str]
+
+
+def at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(f"it has {count:,} {what}, and the limit is {limit:,}")
+
+
+def affordable(shape: Iterable[int]) -> tuple[int, ...]:
+    """`shape`, if an array of it may be made."""
+    sizes = tuple(map(int, shape))
+    at_most(math.prod(max(size, 1) for size in sizes), MAX_COMPUTED_VALUES, "values in a tensor")
+    return sizes
+
+
+def read_bounded(path: FilePath) -> bytes:
+    """The file's content. A pipe or device, which might never end, is not opened."""
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("it is not a regular file")
+    at_most(status.st_size, MAX_FILE_BYTES, "bytes")
+    with open(path, "rb") as file:
+        return file.read(status.st_size)
+
+
+def quoted(text: object) -> str:
+    """Something from a file, made short and printable for a message."""
+    shown = repr(text)
+    return shown if len(shown) <= 200 else f"{shown[:200]}..."

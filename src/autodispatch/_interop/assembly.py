@@ -1,0 +1,138 @@
+"""Folds the steps that another library's model takes, in whatever order, into a chain."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodispatch._interop import limits
+from autodispatch._models.chain import Chain
+from autodispatch._models.layers import ELU, Activation, Dense, LeakyReLU, Scale
+from autodispatch._routes.places import Array
+
+
+class Affine(NamedTuple):
+    """x * mul + add, each a number or one for each feature."""
+
+    mul: Array
+    add: Array
+
+
+class Linear(NamedTuple):
+    """x W + b. An `incidental` one only picks or sums features, and joins a neighbour if it can."""
+
+    w: Array
+    b: Array | None = None
+    incidental: bool = False
+
+
+Step = Affine | Linear | Activation
+_UNCHANGED = Affine(np.float64(1), np.float64(0))
+
+
+def batch_norm(mean: Array, variance: Array, epsilon: float, gain: Array, shift: Array) -> Affine:
+    """(x - mean) / sqrt(variance + epsilon) * gain + shift."""
+    mul = gain / np.sqrt(np.asarray(variance, np.float64) + epsilon)
+    return Affine(mul, shift - mean * mul)
+
+
+@dataclass
+class _Layer:
+    linear: Linear
+    activation: Activation = "identity"
+
+
+class _Assembly:
+    """An affine step waits in `pending` until the next step shows where it belongs."""
+
+    def __init__(self, n_in: int, dtype: np.dtype[Any]) -> None:
+        self.width, self.dtype = n_in, dtype
+        self.layers: list[_Layer] = []
+        self.leading = self.pending = _UNCHANGED
+
+    @property
+    def open_layer(self) -> _Layer | None:
+        """The last layer, if it has no activation yet."""
+        return self.layers[-1] if self.layers and self.layers[-1].activation == "identity" else None
+
+    def take(self, step: Step) -> None:
+        if isinstance(step, Affine):
+            mul, add = self.pending
+            self.pending = Affine(mul * step.mul, add * step.mul + step.add)
+        elif isinstance(step, Linear):
+            self.linear(step)
+        elif step != "identity":
+            if self.open_layer is None:
+                limits.affordable((self.width, self.width))
+                self.linear(Linear(np.eye(self.width)))
+            self.fold_back()
+            self.layers[-1].activation = step
+
+    def linear(self, step: Linear) -> None:
+        self.fold_back()
+        waiting = self.settle()
+        if not self.layers:
+            self.leading = waiting
+        elif waiting is not _UNCHANGED:
+            mul, add = (np.broadcast_to(values, self.width) for values in waiting)
+            step = step._replace(w=mul[:, None] * step.w, b=_plus(step.b, add @ step.w))
+        if (last := self.open_layer) and (last.linear.incidental or step.incidental):
+            w, b, incidental = last.linear
+            limits.affordable((len(w), step.w.shape[1]))
+            b = step.b if b is None else _plus(step.b, b @ step.w)
+            last.linear = Linear(w @ step.w, b, incidental and step.incidental)
+        else:
+            self.layers.append(_Layer(step))
+            limits.at_most(len(self.layers), limits.MAX_LAYERS, "layers")
+        self.width = step.w.shape[1]
+
+    def fold_back(self) -> None:
+        if (last := self.open_layer) and (waiting := self.settle()) is not _UNCHANGED:
+            w, b, incidental = last.linear
+            b = _plus(None if b is None else b * waiting.mul, waiting.add + np.zeros(self.width))
+            last.linear = Linear(w * waiting.mul, b, incidental)
+
+    def settle(self) -> Affine:
+        """Take the pending step. A factor within rounding of 1, as in sqrt(2) / sqrt(2), is 1."""
+        waiting, self.pending = self.pending, _UNCHANGED
+        is_one = np.all(abs(waiting.mul - 1) <= 2 * float(np.finfo(self.dtype).eps))
+        return _UNCHANGED if is_one and not np.any(waiting.add) else waiting
+
+    def dense(self, layer: _Layer) -> Dense:
+        w, b, _ = layer.linear
+        activation = layer.activation
+        # The shortest decimal that is the same number in this dtype: 0.1, not 0.10000000149.
+        if isinstance(activation, LeakyReLU):
+            activation = LeakyReLU(float(str(self.dtype.type(activation.slope))))
+        elif isinstance(activation, ELU):
+            activation = ELU(float(str(self.dtype.type(activation.alpha))))
+        return Dense(len(w), w.shape[1], activation, b is not None).with_weights(w, b)
+
+
+def _plus(bias: Array | None, extra: Array) -> Array | None:
+    if bias is None:
+        return extra if extra.any() else None
+    return bias + extra
+
+
+def assemble(n_in: int, steps: Iterable[Step], dtype: Any) -> Chain:
+    """The chain that takes these steps, whose arrays are float64 so that folding rounds once.
+
+    An affine step at either end becomes a `Scale`, and elsewhere joins a neighbouring layer.
+    An activation that follows no linear step gets a layer whose W is the identity.
+    """
+    assembly = _Assembly(n_in, np.dtype(dtype))
+    with np.errstate(all="ignore"):
+        for step in steps:
+            assembly.take(step)
+        if not assembly.layers:
+            raise ValueError("it has no dense layer")
+        first, last = (
+            [] if end is _UNCHANGED else [Scale(*end)]
+            for end in (assembly.leading, assembly.settle())
+        )
+        chain = Chain(*first, *map(assembly.dense, assembly.layers), *last, dtype=dtype, seed=0)
+    if not np.isfinite(chain._weights.on(None)).all():
+        raise ValueError(f"some of its weights are not finite in {chain.dtype}")
+    return chain

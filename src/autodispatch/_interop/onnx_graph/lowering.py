@@ -1,0 +1,98 @@
+"""Says when a formula is a chain, and by which steps."""
+
+import numpy as np
+
+from autodispatch._interop.assembly import Affine, Linear, Step
+from autodispatch._interop.limits import MAX_BRANCH_TERMS, affordable
+from autodispatch._interop.onnx_graph.identities import Mix, arguments, expand
+from autodispatch._interop.onnx_graph.sums import Steps, Sum, Term, cancelling, equal, uniform
+from autodispatch._models.layers import ELU, Activation, LeakyReLU
+from autodispatch._routes.places import Array
+from autodispatch._spec.activations import ACTIVATIONS, SOFTMAX
+
+
+def activation(function: str, constant: float = 0.0) -> Activation | None:
+    if function == "leaky_relu":
+        return LeakyReLU(constant)
+    if function == "elu":
+        return ELU(constant)
+    return function if function in ACTIVATIONS or function == SOFTMAX else None
+
+
+def then(steps: Steps | None, step: Step | None) -> Steps | None:
+    """One step more, unless a chain cannot take it: only a Scale can follow a softmax."""
+    if steps is None or step is None:
+        return None
+    before: Steps | None = steps
+    while before is not None and isinstance(before.last, Affine):
+        before = before.earlier
+    if before is not None and before.last == SOFTMAX and not isinstance(step, Affine):
+        return None
+    return Steps(step, steps)
+
+
+def in_order(steps: Steps | None) -> list[Step]:
+    backwards = []
+    while steps is not None:
+        backwards.append(steps.last)
+        steps = steps.earlier
+    return backwards[::-1]
+
+
+def lower(y: Sum) -> Steps | None:
+    """The steps by which a chain computes y, if one does."""
+    if len(y.terms) == 1:
+        ((term, coefficient),) = y.terms.items()
+        if term.width == y.width:
+            return then(term.steps, Affine(coefficient, y.offset))
+    for z in arguments(y):
+        if (mix := expand(y, z)) and (found := _as_activation(mix)):
+            scale, function = found
+            return then(then(lower(z), function), Affine(scale, mix.get("one", 0)))
+    return _as_one_matrix(y)
+
+
+def _as_activation(mix: Mix) -> tuple[Array, Activation] | None:
+    """(c, f) such that the mix is c f(z) and a constant."""
+    functions = mix.keys() - {"one"}
+    if functions == {"z"}:
+        return mix["z"], "identity"
+    for other, kind in (("z", LeakyReLU), ("elu", ELU)):
+        if other in functions and functions <= {other, "relu"}:
+            # Both are c z above 0, and differ from relu by a c times `other` below it.
+            c = cancelling(mix[other], mix.get("relu", 0))
+            a = uniform(mix[other][c != 0] / c[c != 0])
+            return (c, kind(a)) if a is not None and equal(mix[other], a * c) else None
+    if len(functions) == 1 and (function := activation(name := functions.pop())):
+        return mix[name], function
+    return None
+
+
+def _as_one_matrix(y: Sum) -> Steps | None:
+    """For branches that are all linear in one same term, such as x W1 + x W2 or [1 - p, p].
+
+    The sum is pulled back through one linear term at a time, as a gradient would be.
+    """
+    if sum(term.linear is None for term in y.terms) > 1:
+        return None
+    waiting: list[tuple[Term, Array]] = []
+    for term, coefficient in y.terms.items():
+        affordable((term.width, y.width))
+        waiting.append((term, coefficient[None] if term.width == 1 else np.diag(coefficient)))
+    source, w, b = None, 0, y.offset
+    for _ in range(MAX_BRANCH_TERMS):
+        if not waiting:
+            return then(source.steps if source else None, Linear(w, b if b.any() else None, True))
+        term, outer = waiting.pop()
+        if term.linear is None or term.to is None:
+            if source not in (None, term):
+                return None
+            source, w = term, w + outer
+            continue
+        affordable((term.to.width, y.width))
+        inner = term.linear.w @ outer
+        b = b + term.to.offset @ inner + (0 if term.linear.b is None else term.linear.b @ outer)
+        for each, coefficient in term.to.terms.items():
+            part = coefficient[:, None] * inner
+            waiting.append((each, part.sum(0, keepdims=True) if each.width == 1 else part))
+    return None

@@ -1,0 +1,91 @@
+"""A fitted scikit-learn MLP, alone or behind scalers, as a chain."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from autodispatch._interop.assembly import Affine, Linear, Step, assemble
+from autodispatch._models.chain import Chain
+
+_ACTIVATIONS = {
+    "identity": "identity",
+    "logistic": "sigmoid",
+    "relu": "relu",
+    "softmax": "softmax",
+    "tanh": "tanh",
+}
+
+
+def from_sklearn(estimator: Any) -> Chain:
+    """A chain that gives a regressor's `predict`, or a classifier's `predict_proba`.
+
+    A binary classifier's has one column, for `classes_[1]`. In a `Pipeline`, standard, min-max,
+    max-abs and robust scalers may come first. The chain has the dtype of the MLP's weights.
+    """
+    from sklearn.base import BaseEstimator
+
+    if not isinstance(estimator, BaseEstimator):
+        raise TypeError(f"from_sklearn takes a fitted MLP or Pipeline, not {estimator!r}")
+    parts = list(_parts(estimator, "estimator")) or [("estimator", estimator)]
+    mlp = parts[-1][1]
+    steps: list[Step] = []
+    for position, (name, part) in enumerate(parts, 1):
+        try:
+            steps += _mlp_steps(part) if position == len(parts) else [_scaler_step(part)]
+        except ValueError as error:
+            raise ValueError(f"cannot convert {name} ({type(part).__name__}): {error}") from None
+    return assemble(len(mlp.coefs_[0]), steps, np.result_type(*mlp.coefs_))
+
+
+def _parts(estimator: Any, name: str) -> Iterator[tuple[str, Any]]:
+    from sklearn.pipeline import Pipeline
+
+    if type(estimator) is Pipeline:
+        for key, step in estimator.steps:
+            yield from _parts(step, f"step {key!r}")
+    elif estimator is not None and not isinstance(estimator, str):  # "passthrough"
+        yield name, estimator
+
+
+def _check_fitted(estimator: Any, attribute: str) -> None:
+    if not hasattr(estimator, attribute):
+        raise ValueError("it is not fitted; call fit first")
+
+
+def _scaler_step(scaler: Any) -> Affine:
+    from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
+
+    kind = type(scaler)
+    if kind not in (StandardScaler, MinMaxScaler, MaxAbsScaler, RobustScaler):
+        raise ValueError(
+            "only StandardScaler, MinMaxScaler, MaxAbsScaler and RobustScaler fit in a chain; "
+            "apply this step yourself and convert the rest"
+        )
+    _check_fitted(scaler, "scale_")
+    if getattr(scaler, "clip", False):
+        raise ValueError("a Scale cannot clip; set clip=False")
+    scale = np.asarray(1 if scaler.scale_ is None else scaler.scale_, np.float64)
+    if kind is MinMaxScaler:
+        return Affine(scale, scaler.min_)
+    centre = 0
+    if kind is StandardScaler and scaler.with_mean:
+        centre = scaler.mean_
+    elif kind is RobustScaler and scaler.with_centering:
+        centre = scaler.center_
+    return Affine(1 / scale, -centre / scale)
+
+
+def _mlp_steps(mlp: Any) -> list[Step]:
+    """By its attributes, which are the same in scikit-learn's MLPs and in ours."""
+    if not hasattr(mlp, "hidden_layer_sizes"):
+        remedy = "its best_estimator_" if hasattr(mlp, "best_estimator_") else "one of those"
+        raise ValueError(f"it is not an MLPRegressor or MLPClassifier; pass {remedy}")
+    _check_fitted(mlp, "coefs_")
+    steps: list[Step] = []
+    names = [*[mlp.activation] * (len(mlp.coefs_) - 1), mlp.out_activation_]
+    for w, b, name in zip(mlp.coefs_, mlp.intercepts_, names, strict=True):
+        if name not in _ACTIVATIONS:
+            raise ValueError(f"it uses the activation {name!r}, which a chain does not have")
+        steps += Linear(np.asarray(w, np.float64), np.asarray(b, np.float64)), _ACTIVATIONS[name]
+    return steps

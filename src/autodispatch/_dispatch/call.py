@@ -1,15 +1,15 @@
 """A problem's cached prices and plans, and the choice among them that each call makes."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from autodispatch._dispatch import environment
+from autodispatch._dispatch.installed import warn_once
 from autodispatch._dispatch.pricing import quote
 from autodispatch._dispatch.residency import Resident, weigh
 from autodispatch._dispatch.settings import current_settings, record
-from autodispatch._errors import DispatchWarning, RouteError
+from autodispatch._errors import RouteError
 from autodispatch._routes import places
 from autodispatch._routes.cuda import faults
 from autodispatch._routes.places import Array, Place
@@ -18,7 +18,6 @@ from autodispatch._routes.registry import ROUTES
 from autodispatch._spec.problem import Problem
 
 T = TypeVar("T")
-_warned: set[str] = set()
 _SHRINK, _LEAST_WORKSPACE_BYTES = 4, 256 << 10
 
 
@@ -39,7 +38,7 @@ class Call:
         if self.choice == "auto":
             self.prices = self.prices or self._cpu_prices()
             for reason in set(faults.set_aside.values()) & set(quoted.out.values()):
-                _warn_once(reason, reason)
+                _warn(reason, reason)
         if not self.prices:
             reasons = [
                 f"{name}: {reason}"
@@ -51,7 +50,6 @@ class Call:
                 f"use 'auto' to let another route run it"
             )
         self._plans: dict[tuple[str, Problem], Plan] = {}
-        self._machine = self.environment.machine
         best = self._best = ROUTES[next(iter(self.prices))]
         #: Whether the choice is the same wherever the weights are.
         self.settled = place is None and all(ROUTES[name].device == "cpu" for name in self.prices)
@@ -69,7 +67,7 @@ class Call:
         """The route's plan for this problem, or for another that is part of the same job."""
         key = route.name, problem or self.problem
         if (plan := self._plans.get(key)) is None:
-            plan = self._plans[key] = route.plan(key[1], self._machine)
+            plan = self._plans[key] = route.plan(key[1], self.environment.machine)
         return plan
 
     def launch(self, route: Route, *args: Array) -> None:
@@ -126,11 +124,12 @@ class Call:
             try:
                 return job(route, self._gpu_place())
             except faults.OutOfMemory:
-                smaller = self._machine.workspace_bytes // _SHRINK
-                if smaller < _LEAST_WORKSPACE_BYTES:
-                    self._machine, self._plans = self.environment.machine, {}
+                self._plans, machine = {}, self.environment.machine
+                smaller = replace(machine, workspace_bytes=machine.workspace_bytes // _SHRINK)
+                if smaller.workspace_bytes < _LEAST_WORKSPACE_BYTES:
+                    self.environment = environment.current()
                     raise
-                self._machine, self._plans = replace(self._machine, workspace_bytes=smaller), {}
+                self.environment = replace(self.environment, machine=smaller)
 
     def _fall_back(self, route: Route, fault: Fault, failed: list[str]) -> Route:
         """The next route to try, or raise `RouteError`."""
@@ -141,18 +140,18 @@ class Call:
         if route.device == "gpu" and not takes_data:
             if isinstance(fault, faults.RouteFailed):
                 names += [name for name in self.prices if name not in failed]
+                # It would fail this problem again, perhaps after seconds of compiling.
+                self.prices = {name: self.prices[name] for name in names} or self.prices
             if self.choice == "auto":
                 names += self._cpu_prices()
         if not names:
             raise RouteError(f"route {route.name!r} failed: {fault}") from fault
-        _warn_once("memory" if isinstance(fault, faults.OutOfMemory) else str(fault), str(fault))
+        _warn(str(fault), "GPU memory" if isinstance(fault, faults.OutOfMemory) else str(fault))
         return ROUTES[names[0]]
 
     def _cpu_prices(self) -> dict[str, float]:
         return quote(self.problem, self._data_on, "cpu", self.environment).prices
 
 
-def _warn_once(key: str, reason: str) -> None:
-    if key not in _warned:
-        _warned.add(key)
-        warnings.warn(f"{reason}; another route takes over", DispatchWarning, stacklevel=2)
+def _warn(reason: str, topic: str) -> None:
+    warn_once(f"{reason}; another route takes over", topic)

@@ -238,18 +238,22 @@ class Interpreter:
         """Slices where the location allows them, and otherwise an index per member and row."""
         slot, row, column = indices
         columns = slice(int(column), int(column) + width)
-        lengths, rows = self.problem.shape(location.operand), self.rows
-        if origin := self.origins.get(location.operand):
-            row, rows = row - origin, slice(rows.start - origin, rows.stop - origin)
+        lengths, origin = (
+            self.problem.shape(location.operand),
+            self.origins.get(location.operand, 0),
+        )
+        rows = slice(self.rows.start - origin, self.rows.stop - origin)
         spans = (
-            _span(lengths[0], slot, self.members if location.slot is MEMBER else None),
-            _span(lengths[1], row, rows if location.row is ROW else None),
+            _span(lengths[0], location.slot, slot, {MEMBER: self.members, ROW: None}),
+            _span(lengths[1], location.row, row, {ROW: rows, MEMBER: None}),
         )
         if None not in spans:
             return (*spans, columns)
+        slot = self._leaf(location.slot) if location.slot in (ROW, MEMBER) else slot
+        row = self._leaf(location.row) if location.row in (ROW, MEMBER) else row
         gathered = (
             self._as_tile(index if length > 1 else 0 * index, 1)[..., 0]
-            for length, index in zip(lengths, (slot, row), strict=False)
+            for length, index in zip(lengths, (slot, row - origin if origin else row), strict=False)
         )
         return (*gathered, columns)
 
@@ -265,8 +269,12 @@ class Interpreter:
         )
 
 
-def _span(length: int, index: Array, own: slice | None) -> slice | None:
-    """The slice of an axis that `index` amounts to, if it is one."""
+def _span(
+    length: int, formula: Expr, index: Array, known: dict[Expr, slice | None]
+) -> slice | None:
+    """The slice of an axis that a formula, whose value is `index`, amounts to, if it is one."""
     if length == 1:
         return slice(None)
-    return slice(int(index), int(index) + 1) if own is None and not index.ndim else own
+    if formula in known:
+        return known[formula]
+    return None if index.ndim else slice(int(index), int(index) + 1)

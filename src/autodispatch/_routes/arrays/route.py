@@ -1,6 +1,7 @@
 """The `numpy` route."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -36,9 +37,14 @@ class NumpyRoute:
         shapes = [problem.shape(operand) for operand in script.program.operands]
         workspace_bytes = min(machine.workspace_bytes, _CHUNK_BYTES)
         threads = blas_threads(machine.threads)
+        float_mode: Callable[[], AbstractContextManager[None]] = nullcontext
+        if problem.task.op == "step":  # Decay drives weights and moments into the slow denormals.
+            from autodispatch._routes.cpu.runtime import flushing_denormals
+
+            float_mode = flushing_denormals
 
         def run(*args: Any) -> None:
-            with np.errstate(all="ignore"), threads:
+            with np.errstate(all="ignore"), threads, float_mode():
                 arrays = [array.reshape(shape) for array, shape in zip(args, shapes, strict=False)]
                 Interpreter(script, problem, np, arrays).run(workspace_bytes, *args[len(shapes) :])
 

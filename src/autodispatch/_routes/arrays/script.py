@@ -7,21 +7,26 @@ from typing import Protocol
 
 from autodispatch._routes.arrays.formulas import Formulas
 from autodispatch._routes.places import Array
-from autodispatch._spec.expr import Expr
+from autodispatch._spec.expr import INDEX, Expr, as_expr
 from autodispatch._spec.liveness import lifetimes, pack
 from autodispatch._spec.problem import ITEMSIZE
 from autodispatch._spec.program import (
+    MEMBER,
+    ROW,
     Block,
     Compound,
     Product,
     Program,
+    Read,
     Statement,
     Tile,
+    Write,
     formulas,
 )
 
 #: Room for the temporaries of a formula, in arrays the size of the widest tile.
 _TEMPORARIES = 3
+_UNUSED = as_expr(0, INDEX)
 
 
 class Evaluator(Protocol):
@@ -52,6 +57,9 @@ class Script:
         for statement in block:
             disposable = statement.result if isinstance(statement, Product) else None
             roots = formulas(statement.epilogue if isinstance(statement, Product) else statement)
+            if isinstance(statement, Read | Write):
+                # These two usually become slices, so the interpreter makes them only if it must.
+                roots = [_UNUSED if root in (ROW, MEMBER) else root for root in roots]
             self.evaluators[statement] = compile_formulas(roots, disposable)
             if isinstance(statement, Compound):
                 self._compile(statement.body, compile_formulas)

@@ -52,7 +52,7 @@ class Code:
 
     @contextmanager
     def braces(self, before: str = "", after: str = "") -> Iterator[None]:
-        self.line(f"{before} {{".lstrip())
+        self.line(f"{before} {{" if before else "{")
         self._depth += 1
         yield
         self._depth -= 1

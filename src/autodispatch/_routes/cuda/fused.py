@@ -11,7 +11,7 @@ from autodispatch._routes.cuda.geometry import arrange_finish, grid_for
 from autodispatch._routes.cuda.graphs import Graphs
 from autodispatch._routes.cuda.launching import load, structure
 from autodispatch._routes.cuda.session import MAILBOX_BYTES, Station, session
-from autodispatch._routes.cuda.staging import Manifest, Transfer, device_for
+from autodispatch._routes.cuda.staging import Transfer, device_for, manifests
 from autodispatch._routes.places import Array
 from autodispatch._routes.protocol import Declined
 from autodispatch._spec.problem import Problem
@@ -63,17 +63,17 @@ class Kernels:
             self.sequence.append(
                 launcher(source.FINISH, 1, finish.team.threads, finish.shared_bytes)
             )
-        self.whole = self.launch_for(_ALL_ROWS, Manifest())
+        self.whole = self.launch_for(_ALL_ROWS, [], 0)
 
-    def launch_for(self, rows: range, manifest: Manifest) -> Array:
+    def launch_for(self, rows: range, windowed: list[int], window_rows: int) -> Array:
         """The kernels' last argument, a `Launch`."""
         problem = self.problem
         fields = [problem.rows, self.n_blocks, rows.start, rows.stop, rows.start > 0]
         for index, operand in enumerate(problem.task.program.operands):
             slots, n_rows, width = problem.shape(operand)
             fields += [slots, n_rows]
-            if index in manifest.windowed:
-                fields += [manifest.window_rows * width * (slots > 1), width, rows.start]
+            if index in windowed:
+                fields += [window_rows * width * (slots > 1), width, rows.start]
             else:
                 fields += [*problem.strides(operand), 0]
         return structure(fields)
@@ -86,6 +86,9 @@ class FusedPlan:
         self._n_operands = len(program.operands)
         #: The size of the `frame` that `source` describes, if the program has one.
         self._frame_words = program.repeats * (self._n_operands + 1 + problem.members)
+        frame_bytes = self._frame_words * _WORD
+        self._header = frame_bytes if frame_bytes <= MAILBOX_BYTES else 0
+        self._manifests = manifests(problem, scratch_bytes, self._header)
         self._kernels: dict[int, Kernels] = {}
         self._graphs = Graphs()
 
@@ -95,12 +98,10 @@ class FusedPlan:
             if (kernels := self._kernels.get(station.number)) is None:
                 kernels = Kernels(self._problem, station.number, self._scratch_bytes)
                 self._kernels[station.number] = kernels
-            frame_bytes = self._frame_words * _WORD
-            header = frame_bytes if frame_bytes <= MAILBOX_BYTES else 0
-            transfer = Transfer(station, self._problem, arrays, self._scratch_bytes, header)
+            transfer = Transfer(station, self._manifests, arrays)
             addresses = [pointer.ptr for pointer in transfer.pointers]
-            if frame_bytes:
-                frame = self._place_frame(station, transfer, addresses, iterations.start, header)
+            if self._frame_words:
+                frame = self._place_frame(station, transfer, addresses, iterations.start)
                 addresses = [frame.ptr]
             scratch = station.scratch(kernels.scratch_bytes).ptr if kernels.scratch_bytes else 0
             addresses += [scratch + kernels.partials_at, scratch]
@@ -108,13 +109,13 @@ class FusedPlan:
             transfer.complete()
 
     def _place_frame(
-        self, station: Station, transfer: Transfer, addresses: list[int], first: int, header: int
+        self, station: Station, transfer: Transfer, addresses: list[int], first: int
     ) -> Any:
         """It goes with the mail, unless the members are too many for that."""
         frame = np.full(self._frame_words, first, np.int64)
         frame[: self._n_operands] = addresses
-        if header:
-            transfer.mailbox.host[:header] = frame.view(np.uint8)
+        if self._header:
+            transfer.mailbox.host[: self._header] = frame.view(np.uint8)
             return transfer.mailbox.device
         pointer = station.allocate(frame.nbytes)
         station.upload(pointer, frame)
@@ -137,7 +138,8 @@ class FusedPlan:
         def launch_by_windows() -> None:
             body, *rest = kernels.sequence
             for rows in transfer.windows():
-                body((*addresses, kernels.launch_for(rows, manifest)))
+                launch = kernels.launch_for(rows, manifest.windowed, manifest.window_rows)
+                body((*addresses, launch))
             for launcher in rest:
                 launcher(arguments)
 

@@ -41,11 +41,14 @@ def multiply_into(out: Array, a: Array, b: Array, overwrite: bool) -> None:
     (a, a_transposed, a_leading), (b, b_transposed, b_leading) = _as_operand(a), _as_operand(b)
     n_batches, n_rows, n_columns = out.shape
     zero, one = _ADDRESSES[out.dtype.char]
-    gemm = cublas.sgemmStridedBatched if out.dtype.char == "f" else cublas.dgemmStridedBatched
     # cuBLAS sees each matrix transposed, and so is asked for out' = b' a'.
-    gemm(
-        *(handle, int(b_transposed), int(a_transposed), n_columns, n_rows, a.shape[2], one),
-        *(b.data.ptr, b_leading, _batch_stride(b)),
-        *(a.data.ptr, a_leading, _batch_stride(a)),
-        *(zero if overwrite else one, out.data.ptr, n_columns, _batch_stride(out), n_batches),
-    )
+    head = handle, int(b_transposed), int(a_transposed), n_columns, n_rows, a.shape[2], one
+    left, right = (b.data.ptr, b_leading), (a.data.ptr, a_leading)
+    result = zero if overwrite else one, out.data.ptr, n_columns
+    name = "sgemm" if out.dtype == np.float32 else "dgemm"
+    if n_batches == 1:
+        getattr(cublas, name)(*head, *left, *right, *result)
+    else:
+        left_step, right_step, step = map(_batch_stride, (b, a, out))
+        batched = getattr(cublas, f"{name}StridedBatched")
+        batched(*head, *left, left_step, *right, right_step, *result, step, n_batches)

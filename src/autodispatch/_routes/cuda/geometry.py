@@ -6,7 +6,7 @@ has been tuned by timing.
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from autodispatch._routes.census import census
 from autodispatch._routes.cuda.rewrite import for_threads
@@ -78,9 +78,11 @@ class Team:
     threads: int
     itemsize: int
 
-    @property
-    def stages_weights(self) -> bool:
-        return self.rows > FEW_ROWS
+    def method(self, product: Product) -> Literal["direct", "narrow", "staged"]:
+        """Which of the products in team.cuh suits it."""
+        if self.rows <= FEW_ROWS:
+            return "direct"
+        return "narrow" if product.result.width <= QUAD else "staged"
 
     @property
     def quads_per_thread(self) -> int:
@@ -94,8 +96,10 @@ class Team:
         return Panel(lanes, min(round_up(depth, QUAD), max(fitting, QUAD), _PANEL_DEPTH))
 
     def lanes_per_sum(self, product: Product) -> int:
-        """With few rows: the lanes that share a sum, so that a warp reads whole 32-byte sectors."""
+        """Without a panel. Enough lanes share a sum for a warp to read whole 32-byte sectors."""
         depth, width = dimensions(product)
+        if self.method(product) == "narrow":
+            return self.lanes_per_row(depth)
         least = 8 if product.transposed else 4 if depth > 4 * QUAD else 1
         wanted = power_of_two(self.threads // (2 * width), least, WARP)
         return power_of_two(depth, 1, wanted)
@@ -126,7 +130,7 @@ class Arrangement:
 
 def _arrange(block: Block, team: Team) -> Arrangement:
     products = [each for each, _ in walk(block) if isinstance(each, Product)]
-    panel = max((team.panel(each).size for each in products), default=0) * team.stages_weights
+    panel = max((team.panel(p).size for p in products if team.method(p) == "staged"), default=0)
     start = PANEL_OFFSET + round_up(panel * team.itemsize, _ALIGNMENT)
     sizes = {
         tile: round_up(team.rows * row_stride(tile) * ITEMSIZE[tile.dtype], _ALIGNMENT)

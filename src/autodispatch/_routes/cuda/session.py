@@ -84,7 +84,7 @@ class Station:
         target.copy_from_host_async(address, array.nbytes, self.stream)
         # The driver has already read pageable memory, but reads pinned memory later.
         if array.nbytes and cupy.cuda.pinned_memory.is_memory_pinned(address):
-            self.wait()
+            self.stream.synchronize()
 
     def download(self, array: Array, source: Pointer) -> None:
         """The array is complete after the next `wait`."""

@@ -58,7 +58,9 @@ def _kernel(code: Code, program: Program, name: str, bounds: str, member: str) -
     pointers = [f"{_element_type(each)}* {each.name}_data" for each in operands]
     for parameter in ["long long* frame"] if program.repeats else pointers:
         code.line(f"    {parameter},")
-    with code.braces(f"{C_TYPES[program.dtype]}* partials, double* totals, const Launch launch)"):
+    with code.braces(
+        f"    {C_TYPES[program.dtype]}* partials, double* totals, const Launch launch)"
+    ):
         code.line(f"const long long member = {member}, batch = launch.batch;")
         if program.repeats:
             code.line(f"long long& next_iteration = frame[{len(operands) + 1} + member];")

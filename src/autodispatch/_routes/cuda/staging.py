@@ -1,8 +1,8 @@
 """Brings a call's host operands to the device, and takes its results back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, partial
 
 import numpy as np
 from cupy.cuda import get_current_stream, runtime
@@ -30,6 +30,8 @@ class Manifest:
     down. The rest are copied `whole`, or if they exceed the room, `windowed`: some rows at a time.
     """
 
+    problem: Problem
+    operands: tuple[Operand, ...]
     constants: list[int] = field(default_factory=list)
     mail: dict[int, int] = field(default_factory=dict)
     sent: int = 0
@@ -40,14 +42,21 @@ class Manifest:
     window_rows: int = 0
 
 
-@lru_cache(maxsize=1024)
-def manifest(problem: Problem, on_host: tuple[int, ...], room: int, header: int) -> Manifest:
+#: Gives the manifest for the operands at these positions being on the host.
+Manifests = Callable[[tuple[int, ...]], Manifest]
+
+
+def manifests(problem: Problem, room: int, header: int = 0) -> Manifests:
     """`header` bytes at the start of the mail are left for the plan."""
+    return cache(partial(_manifest, problem, room, header))
+
+
+def _manifest(problem: Problem, room: int, header: int, on_host: tuple[int, ...]) -> Manifest:
     operands = problem.task.program.operands
     sizes = {index: problem.n_bytes(operands[index]) for index in on_host}
     if not header and all(_is_constant(operands[index], sizes[index]) for index in on_host):
-        return Manifest(constants=list(on_host))
-    result = Manifest()
+        return Manifest(problem, operands, constants=list(on_host))
+    result = Manifest(problem, operands)
     result.size = result.sent = result.returned = used = round_up(header, _ALIGNMENT)
     small = []
     for index in sorted(on_host, key=sizes.__getitem__):
@@ -104,19 +113,12 @@ class Transfer:
     `send` and `fetch` queue only copies between fixed buffers, so a graph may hold them.
     """
 
-    def __init__(
-        self,
-        station: Station,
-        problem: Problem,
-        arrays: Sequence[Array],
-        room: int,
-        header: int = 0,
-    ) -> None:
+    def __init__(self, station: Station, manifest_for: Manifests, arrays: Sequence[Array]) -> None:
         on_host = tuple(i for i, array in enumerate(arrays) if isinstance(array, np.ndarray))
-        self.manifest = plan = manifest(problem, on_host, room, header)
-        self._station, self._problem, self._arrays = station, problem, arrays
-        self._operands = problem.task.program.operands
-        if plan.mail or header:
+        self.manifest = plan = manifest_for(on_host)
+        self._station, self._problem, self._arrays = station, plan.problem, arrays
+        self._operands = plan.operands
+        if plan.mail or plan.size:
             self.mailbox = station.mailbox()
         self.pointers: list[Pointer] = [array.data for array in arrays]
         for index in plan.constants:
@@ -130,7 +132,7 @@ class Transfer:
             if self._operands[index].access != "write":
                 station.upload(self.pointers[index], arrays[index])
         for index in plan.windowed:
-            row_bytes = arrays[index].nbytes // problem.rows
+            row_bytes = arrays[index].nbytes // plan.problem.rows
             self.pointers[index] = station.allocate(row_bytes * plan.window_rows)
 
     def _letter(self, index: int) -> Array:

@@ -73,7 +73,7 @@ class Printer:
 
     def _make_safe(self, statement: Statement) -> None:
         touched = accesses(statement, self.arrangement)
-        if isinstance(statement, Product) and self.team.stages_weights:
+        if isinstance(statement, Product) and self.team.method(statement) == "staged":
             self.pending = set()  # It has a barrier of its own.
         if any(new.races(old) for new in touched for old in self.pending):
             self.barrier()
@@ -164,10 +164,9 @@ class Printer:
         if self.program.weights is None:
             raise TypeError("the program multiplies by weights that it did not declare")
         team, sizes = self.team, [*dimensions(statement), statement.transposed]
-        if team.stages_weights:
-            method = _instance("staged_product", *sizes, *team.panel(statement))
-        else:
-            method = _instance("direct_product", *sizes, team.lanes_per_sum(statement))
+        kind = team.method(statement)
+        shares = team.panel(statement) if kind == "staged" else [team.lanes_per_sum(statement)]
+        method = _instance(f"{kind}_product", *sizes, *shares)
         weights = f"{array_name(self.program.weights)}.at(member) + {statement.matrix.start}"
         epilogue = f"[&](int r, int c, {C_TYPES[self.program.dtype]} {statement.result.name})"
         with self.code.braces(

@@ -13,7 +13,7 @@ from autodispatch._routes.cuda import gemm
 from autodispatch._routes.cuda.elementwise import Elementwise
 from autodispatch._routes.cuda.rewrite import for_threads
 from autodispatch._routes.cuda.session import session
-from autodispatch._routes.cuda.staging import Transfer, device_for
+from autodispatch._routes.cuda.staging import Transfer, device_for, manifests
 from autodispatch._routes.places import Array
 from autodispatch._spec.problem import Problem
 from autodispatch._spec.program import Program
@@ -53,13 +53,14 @@ class DeviceInterpreter(Interpreter):
 class StepwisePlan:
     def __init__(self, problem: Problem, scratch_bytes: int) -> None:
         self._problem, self._scratch_bytes = problem, scratch_bytes
+        self._manifests = manifests(problem, scratch_bytes)
         self._script = script_for(problem.task.program)
 
     def __call__(self, *args: Any) -> None:
         n_operands = len(self._script.program.operands)
         arrays = args[:n_operands]
         with session(device_for(arrays)) as station, np.errstate(all="ignore"):
-            transfer = Transfer(station, self._problem, arrays, self._scratch_bytes)
+            transfer = Transfer(station, self._manifests, arrays)
             transfer.send()
             interpreter = DeviceInterpreter(self._script, self._problem, transfer)
             interpreter.run(self._scratch_bytes, *args[n_operands:])

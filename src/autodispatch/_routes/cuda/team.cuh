@@ -162,16 +162,36 @@ struct Team {
     }
   }
 
-  // The same for many rows. Weights pass through a panel of DEPTH by WIDTH in shared memory, the
-  // next one waiting in registers meanwhile, and a thread holds HEIGHT by QUAD sums. It begins
-  // with a barrier.
+  // The same for many rows and few sums, which would leave most of a panel's threads idle. LANES
+  // threads share each row.
+  template <int K, int N, bool TRANSPOSED, int LANES, class Source, class T, class F>
+  INLINE void narrow_product(Source source, const T* w, F epilogue) const {
+    T z[N] = {};
+    each_by_row<K, LANES>([&](int r, int k) {
+#pragma unroll
+      for (int n = 0; n < N; ++n) z[n] += source(r, k) * weight<K, N, TRANSPOSED>(w, k, n);
+    });
+    const int r = threadIdx.x / LANES;
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      z[n] = across_lanes<LANES>(z[n], Sum());
+      if (threadIdx.x % LANES == 0 && r < n_rows) epilogue(r, n, z[n]);
+    }
+  }
+
+  // The same for many rows and many sums. Weights pass through a panel of DEPTH by WIDTH in shared
+  // memory, the next one waiting in registers meanwhile, and a thread holds HEIGHT by QUAD sums.
+  // It begins with a barrier.
   template <int K, int N, bool TRANSPOSED, int LANES, int DEPTH, class Source, class T, class F>
   INLINE void staged_product(Source source, const T* w, F epilogue) const {
     constexpr int WIDTH = QUAD * LANES, LOADS = ceil_div(DEPTH * WIDTH, THREADS);
     constexpr int ROW_LANES = THREADS / LANES < ROWS ? THREADS / LANES : ROWS;
     constexpr int HEIGHT = ROWS / ROW_LANES;
     const Tile<T, WIDTH + QUAD> panel{shared + PANEL_OFFSET};
-    const int column = threadIdx.x % LANES * QUAD, row = threadIdx.x / LANES;
+    // A warp is at most 8 quads across, so that it reads a line of the panel in one access.
+    constexpr int ACROSS = LANES < 8 ? LANES : 8, DOWN = THREADS / LANES;
+    const int row = threadIdx.x / ACROSS % DOWN;
+    const int column = (threadIdx.x / (ACROSS * DOWN) * ACROSS + threadIdx.x % ACROSS) * QUAD;
 
     // Neighbouring threads load weights that are neighbours in global memory.
     auto each_load = [&](auto f) {

@@ -45,6 +45,6 @@ def _padded_size(statement: Simple, team: Team) -> int:
     if not isinstance(statement, Product):
         return 0
     depth, width = dimensions(statement)
-    if team.stages_weights:
+    if team.method(statement) == "staged":
         return depth * round_up(width, QUAD * team.panel(statement).column_lanes)
     return round_up(depth, team.lanes_per_sum(statement)) * width

@@ -1,0 +1,78 @@
+"""Each kind of generated kernel against the oracle, in few enough modules for the sanitizers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import oracle
+import pytest
+from cases import normal
+from oracle import assert_close, randomised
+
+import autodispatch as ad
+from autodispatch._dispatch import environment
+from autodispatch._routes.cuda import device
+from autodispatch._routes.cuda.geometry import grid_for
+from autodispatch._routes.registry import ROUTES
+from autodispatch._spec.problem import Problem, Task
+from autodispatch._spec.training import Step
+
+
+def filling(rows_per_block):
+    """A count of rows that gives each multiprocessor such a tile, and leaves one ragged."""
+    return rows_per_block * device.describe().gpu.n_multiprocessors // 2 + rows_per_block // 3
+
+
+@pytest.mark.parametrize("rows_per_block", [4, 32, 128])
+def test_a_training_step_on_each_size_of_block(fused, rows_per_block):
+    """The widths reach each product, several panels each way, and a finish of many warps."""
+    widths = [3, 37, 70, 5] if rows_per_block == 128 else [6, 70, 133, 3]
+    net = randomised(ad.mlp(widths, "silu" if rows_per_block == 4 else "relu", seed=0))
+    rows = filling(rows_per_block)
+    roomy = device.Gpu(device.describe().gpu.n_multiprocessors, 1 << 20)
+    grid = grid_for(Problem(Step(net._structure), rows), roomy, 1 << 30)
+    assert grid.body.team.rows == rows_per_block
+    x, labels = normal(rows, widths[0]), np.arange(rows) % widths[-1]
+    options = {"loss": "cross_entropy", "penalty": ad.Penalty(l2=0.01)}
+    optimizer = ad.SGD(0.5, 0.5, clip_norm=0.1)
+    twin, reference = oracle.Net(net), oracle.Optimizer(optimizer)
+    net.fit(x, labels, optimizer=optimizer, epochs=3, batch_size=None, **options)
+    for _ in range(3):
+        twin.params = reference.update(twin.params, twin.value_and_grad(x, labels, **options)[1])
+    assert_close(net.params, twin.params, "float32")
+
+
+def test_a_jacobian_on_blocks_that_stride_over_many_tiles(fused):
+    net = randomised(ad.mlp([5, 9, 3], "tanh", output="softmax", dtype="float64", seed=0))
+    x = normal(10 * filling(128), 5)
+    assert_close(net.jacobian(x), oracle.Net(net).jacobian(x), "float64")
+
+
+def test_a_solve_and_its_reverse_pass_match_the_cpu(fused):
+    """Rows take different numbers of steps, and tiles are read and written by columns."""
+    rows = filling(32)
+    net = randomised(ad.mlp([7, 9, 5], "tanh", dtype="float64", seed=0))
+    ode = ad.NeuralODE(net, time_input=True)
+    ts = np.linspace(0, 1, 4)[:, None] * np.linspace(0.1, 3, rows)
+    arguments, inputs = (normal(rows, 5), ts, normal(4, rows, 5, seed=2)), normal(4, 1, seed=3)
+    with ad.use("numpy"):
+        expected = ode.vjp(*arguments, inputs=inputs)
+    for got, value in zip(ode.vjp(*arguments, inputs=inputs), expected, strict=True):
+        assert_close(got, value, "float64", slack=1000)
+
+
+@dataclass(frozen=True)
+class Shift(Task):
+    """x -> y: one assignment whose target overlaps what its other features read."""
+
+    op, dtype = "forward", "float32"
+
+    def write(self, p):
+        tile = p.read(p.rows("x", 40))
+        p.assign({tile.columns(1, 39): tile.columns(0, 39) + tile.columns(1, 1)})
+        p.write(p.rows("y", 40, "write"), tile)
+
+
+def test_every_formula_is_evaluated_before_any_target_changes(gpu_route):
+    x, y = normal(7, 40), np.empty((7, 40), np.float32)
+    ROUTES[gpu_route].plan(Problem(Shift(), 7), environment.start_gpu().machine)(x, y)
+    assert np.array_equal(y, np.hstack([x[:, :1], x[:, :-1] + x[:, 1:2]]))

@@ -1,0 +1,31 @@
+"""An array past 2^31 elements. It takes 8 GiB of device memory, so only `make test-gpu` runs it."""
+
+import cupy as cp
+import numpy as np
+import oracle
+from cases import normal
+from oracle import assert_close
+
+import autodispatch as ad
+from autodispatch._dispatch import environment
+from autodispatch._routes.registry import ROUTES
+from autodispatch._spec.problem import Problem
+from autodispatch._spec.training import Step
+
+
+def test_the_last_batch_of_a_huge_array(gpu_route):
+    width, n_batches, size = 1024, (1 << 19) + 1, 4
+    net, rows = ad.mlp([width, 1], seed=0), n_batches * size
+    last_x, last_y = normal(size, width), normal(size, 1)
+    x, y = cp.empty((rows, width), np.float32), cp.empty((rows, 1), np.float32)
+    x[-size:], y[-size:] = cp.asarray(last_x), cp.asarray(last_y)
+    task = Step(net._structure, rule="sgd")
+    problem = Problem(task, size, extents=(("x", 1, rows), ("y", 1, rows)))
+    given = {"weights": np.array(net.params), "x": x, "y": y}
+    for operand in task.program.operands:
+        if operand.name not in given:
+            given[operand.name] = np.zeros(problem.shape(operand), operand.dtype)
+    plan = ROUTES[gpu_route].plan(problem, environment.start_gpu().machine)
+    plan(*(given[operand.name] for operand in task.program.operands), n_batches - 1, n_batches)
+    expected = oracle.Net(net).value_and_grad(last_x, last_y)[1]
+    assert_close(given["gradient"].ravel(), expected, "float32")

@@ -1,0 +1,55 @@
+"""NVIDIA's own compiler builds each family of kernels for each architecture, within limits."""
+
+import pytest
+from cuda_stand_in.stand_in import nvrtc
+
+from autodispatch._routes.cuda import source
+from autodispatch._routes.cuda.geometry import arrange_finish, grid_for
+from autodispatch._routes.cuda.stepwise import script_for
+from autodispatch._routes.machine import Gpu
+from autodispatch._spec.ode import Reverse, Solve
+from autodispatch._spec.problem import Problem
+from autodispatch._spec.shuffle import Shuffle
+from autodispatch._spec.structure import Structure
+from autodispatch._spec.tasks import Forward
+from autodispatch._spec.training import Step
+
+#: The shared memory that a block can opt in to, in KiB, from NVIDIA's programming guide.
+ARCHITECTURES = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_120": 99}
+MANY = 1 << 20
+HEAT = Structure.mlp([100, 200, 100], "tanh", "float32")
+#: Between them: all three products, gradients, the sum and the finish, loops and integers.
+FAMILIES = {
+    "forward": Problem(Forward(Structure.mlp([30, 100, 2], "gelu", "float64")), MANY),
+    "step": Problem(Step(Structure.mlp([4, 128, 128, 2], "relu", "float32"), shuffled=True), MANY),
+    "solve": Problem(Solve(HEAT, taped=True), 1),
+    "reverse": Problem(Reverse(Structure.mlp([2, 50, 2], "tanh", "float32"), "rk4"), MANY),
+    "shuffle": Problem(Shuffle(), MANY),
+}
+#: A few values saved round a loop cost little. Spilled sums would be hundreds of bytes.
+SPILL_BYTES = 64
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_fused_kernels(family, architecture):
+    limit = ARCHITECTURES[architecture] << 10
+    grid = grid_for(FAMILIES[family], Gpu(80, limit), 1 << 27)
+    dynamic = {
+        source.BODY: grid.body.shared_bytes,
+        source.FINISH: arrange_finish(grid.program).shared_bytes,
+    }
+    kernels = nvrtc.resources(source.module_source(grid.program, grid.body), architecture)
+    assert source.BODY in kernels
+    for name, used in kernels.items():
+        assert used.shared_bytes + dynamic.get(name, 0) <= limit
+        assert used.spill_store_bytes <= SPILL_BYTES and used.stack_bytes <= SPILL_BYTES, name
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_longest_elementwise_kernel(architecture):
+    evaluators = script_for(FAMILIES["step"].task.program).evaluators.values()
+    passes = [each for evaluator in evaluators for each in evaluator._passes]
+    for text in max(passes, key=lambda each: len(each.arrays)).sources:
+        (used,) = nvrtc.resources(text, architecture).values()
+        assert used.spill_store_bytes == used.stack_bytes == 0

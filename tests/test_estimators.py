@@ -210,6 +210,26 @@ def test_partial_fit_goes_on_through_pickles(target, solver):
         ours = pickle.loads(pickle.dumps(ours))
 
 
+@pytest.mark.parametrize(
+    "labels",
+    [[True, False], [7.0, -2.0, 3.0], np.array(["b", "aa", "c"], object), [4]],
+    ids=["bool", "float", "object", "one class"],
+)
+def test_kinds_of_label(labels):
+    ours, theirs, _ = pair("classes", max_iter=1, batch_size="auto")
+    y = np.asarray(labels)[np.arange(83) % len(labels)]
+    assert_same(ours.fit(X, y), theirs.fit(X, y))
+    assert_same(ours.partial_fit(X[:1], y[:1]), theirs.partial_fit(X[:1], y[:1]))
+
+
+def test_labels_that_do_not_suit_the_fitted_classifier_are_refused():
+    ours, _, y = pair("classes", max_iter=1)
+    ours.fit(X, np.unique(y, return_inverse=True)[1])
+    for bad in (y, np.full(83, 3), np.full(83, 0.5), SCORES > 0, np.arange(166).reshape(83, 2) % 3):
+        with pytest.raises(ValueError):
+            ours.partial_fit(X, bad)
+
+
 def test_a_shared_random_state_is_left_where_scikit_learn_leaves_it():
     ours, theirs, y = pair("classes", tol=0.02, n_iter_no_change=4, max_iter=100)
     for estimator in (ours, theirs):

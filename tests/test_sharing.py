@@ -3,6 +3,7 @@
 import os
 import pickle
 import threading
+from datetime import UTC, datetime
 
 import joblib
 import numpy as np
@@ -11,6 +12,8 @@ from sklearn.model_selection import GridSearchCV
 
 import autodispatch as ad
 from autodispatch._dispatch import environment
+from autodispatch._dispatch.fingerprint import Fingerprint
+from autodispatch._dispatch.profile import Conditions
 from autodispatch._models import recipe, workers
 from autodispatch._routes.machine import usable_cores
 from autodispatch.sklearn import MLPRegressor
@@ -235,12 +238,21 @@ def test_an_ensemble_on_a_dask_cluster(client):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_each_dask_worker_routes_for_itself_in_a_fit_and_a_grid_search(client):
-    def prefer_numpy():
-        os.environ["AUTODISPATCH_USE"] = "numpy"
+def test_dask_workers_route_by_their_own_profile_in_a_fit_and_a_grid_search(client, tmp_path):
+    made_up = tuple(
+        ad.Measurement(route, "step", [3, 6, 2], batch, seconds * batch)
+        for route, seconds in {"numpy": 1e-6, "numba": 1.0, "numba-threads": 1.0}.items()
+        for batch in (10, 100, 1000)
+    )
+    machine = Fingerprint.here(usable_cores(), None), datetime.now(UTC), Conditions(0.0, 0.0, 1.0)
+    ad.Profile(*machine, made_up, (), ad.CostModel.fit(made_up)).save(tmp_path / "profile.json")
+
+    def install(path):
+        os.environ["AUTODISPATCH_PROFILE"] = path
         environment.refresh()
 
-    client.run(prefer_numpy)
+    client.run(install, str(tmp_path / "profile.json"))
+    assert ad.explain(ensemble(), 50, "step").route != "numpy"
     estimator = MLPRegressor(hidden_layer_sizes=6, max_iter=5, random_state=0)
     here, there = (
         GridSearchCV(estimator, {"alpha": [0.0, 9.0]}, cv=2, n_jobs=n, refit=False) for n in (1, -1)

@@ -116,9 +116,20 @@ class MLPClassifier(Perceptron, neural_network.MLPClassifier):  # type: ignore[m
                 f"warm_start can only be used where `y` has the same classes as in the previous "
                 f"call to fit. Previously got {self.classes_}, `y` has {found}"
             )
-        exclusive = self._label_binarizer.y_type_ == "multiclass"
-        targets = self._label_binarizer.transform(y).astype(bool)
-        return targets, "softmax" if exclusive else "logistic"
+        binarizer = self._label_binarizer
+        if (y.ndim > 1) != (binarizer.y_type_ == "multilabel-indicator"):
+            wanted = "one label" if y.ndim > 1 else "a row of 0/1 indicators"
+            raise ValueError(
+                f"y has shape {y.shape}, but this classifier was fitted on {wanted} for each "
+                f"sample; give y that form, or start afresh"
+            )
+        if y.ndim > 1:
+            return binarizer.transform(y).astype(bool), "logistic"
+        # `transform` would check these labels again, which takes half of a small partial_fit.
+        numbers = np.searchsorted(binarizer.classes_, y)[:, None]
+        if binarizer.y_type_ == "binary":
+            return numbers == 1, "logistic"
+        return numbers == np.arange(len(binarizer.classes_)), "softmax"
 
     def _score_outputs(self, outputs: Array, samples: Samples) -> float:
         if self.out_activation_ == "softmax":

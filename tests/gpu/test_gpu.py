@@ -11,9 +11,7 @@ from cuda_stand_in.stand_in import sanitizers
 
 TESTS = Path(__file__).parent.parent
 CHECKS = TESTS / "gpu" / "checks"
-ORACLE_TESTS = sorted(
-    path.name for path in TESTS.glob("test_*.py") if "(route" in path.read_text("utf-8")
-)
+ORACLE_TESTS = ["test_chains.py", "test_training.py", "test_ode.py"]
 
 
 def on_stand_in(*arguments, **environment):

@@ -50,9 +50,10 @@ class Call:
                 f"use 'auto' to let another route run it"
             )
         self._plans: dict[tuple[str, Problem], Plan] = {}
-        best = self._best = ROUTES[next(iter(self.prices))]
+        best = ROUTES[next(iter(self.prices))]
+        self._one_device = all(ROUTES[name].device == best.device for name in self.prices)
         #: Whether the choice is the same wherever the weights are.
-        self.settled = place is None and all(ROUTES[name].device == "cpu" for name in self.prices)
+        self.settled = place is None and best.device == "cpu" and self._one_device
         on_host = place is None and best.device == "cpu" and not self.tracing
         self.direct = self.plan(best) if on_host else None
 
@@ -109,8 +110,8 @@ class Call:
         return result
 
     def choose(self, residents: Sequence[Resident], writes: bool) -> Route:
-        if self.settled:
-            return self._best
+        if self._one_device:
+            return ROUTES[next(iter(self.prices))]
         choice = weigh(self.prices, self._gpu_place(), residents, writes, self.environment.model)
         residents[0].note(choice, writes)
         return ROUTES[choice.route]

@@ -1,6 +1,7 @@
 """Arrays on the host or on a GPU, and moving them between the two."""
 
 import ctypes
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -18,6 +19,7 @@ def place_of(array: Array) -> Place:
     return None if isinstance(array, np.ndarray) else int(array.device.id)
 
 
+@cache
 def _gpu() -> Any:
     from autodispatch._routes.cuda import memory
 

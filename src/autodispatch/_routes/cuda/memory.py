@@ -12,15 +12,18 @@ from autodispatch._routes.places import Array
 
 
 def current_device() -> int:
-    with faults.translating:
+    """Never fails. A GPU that has will say so when it is used, where a call can fall back."""
+    try:
         return int(cupy.cuda.runtime.getDevice())
+    except cupy.cuda.runtime.CUDARuntimeError:
+        return 0
 
 
 def from_foreign(value: Any) -> Array:
     if isinstance(value, cupy.ndarray):
         return value
     if hasattr(type(value), "__dlpack_device__"):
-        with on_device(int(value.__dlpack_device__()[1])):
+        with faults.translating, on_device(int(value.__dlpack_device__()[1])):
             return cupy.from_dlpack(value)
     with faults.translating:
         return cupy.asarray(value)
@@ -29,12 +32,12 @@ def from_foreign(value: Any) -> Array:
 def contiguous(array: Array, dtype: np.dtype[Any]) -> Array:
     if array.dtype == dtype and array.flags.c_contiguous:
         return array
-    with on_device(array.device.id):
+    with faults.translating, on_device(array.device.id):
         return array.astype(dtype, order="C")
 
 
 def result(shape: tuple[int, ...], dtype: np.dtype[Any], number: int) -> Array:
-    with on_device(number):
+    with faults.translating, on_device(number):
         return cupy.empty(shape, dtype)
 
 

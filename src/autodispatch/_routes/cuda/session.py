@@ -99,18 +99,16 @@ class Station:
 _stations: dict[int, Station] = {}
 
 
-@contextmanager
-def on_device(number: int) -> Iterator[None]:
-    """Make a device current, and raise CuPy's errors as faults."""
+def on_device(number: int) -> Any:
+    """A context that makes a device current, if this process may touch one."""
     if faults.set_aside.get(faults.GPU) == device.FORKED:
         raise faults.DeviceLost(device.FORKED)
-    with faults.translating, cupy.cuda.Device(number):
-        yield
+    return cupy.cuda.Device(number)
 
 
 @contextmanager
 def session(number: int) -> Iterator[Station]:
-    with on_device(number):
+    with faults.translating, on_device(number):
         if (station := _stations.get(number)) is None:
             device.note_start()
             station = _stations.setdefault(number, Station(number))

@@ -58,7 +58,7 @@ def _manifest(problem: Problem, room: int, header: int, on_host: tuple[int, ...]
         return Manifest(problem, operands, constants=list(on_host))
     result = Manifest(problem, operands)
     result.size = result.sent = result.returned = used = round_up(header, _ALIGNMENT)
-    small = []
+    small: list[int] = []
     for index in sorted(on_host, key=sizes.__getitem__):
         used += round_up(sizes[index], _ALIGNMENT)
         (small if used <= MAILBOX_BYTES else result.whole).append(index)

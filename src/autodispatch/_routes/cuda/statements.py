@@ -98,10 +98,10 @@ class Printer:
                     code.line(f"{self._variable(tile)} = {_load(location.operand, element)};")
             case Write(tile, location):
                 with self._each(tile.width):
-                    value, slot, row, column, *mask = self.values(formulas(statement))
+                    stored, slot, row, column, *mask = self.values(formulas(statement))
                     guard = f"if ({mask[0]}) " if mask else ""
                     element = self._element(location, tile.width, [slot, row, column])
-                    code.line(f"{guard}{element} = {value};")
+                    code.line(f"{guard}{element} = {stored};")
             case When() | While():
                 self._conditional(statement)
             case Repeat(counter, count, body):

@@ -1,9 +1,10 @@
 """Timings of cases on routes, gathered in passes so that no one bad moment spoils any."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import median
 from time import perf_counter
+from typing import NamedTuple
 
 from autodispatch._calibrate.crossovers import prices
 from autodispatch._calibrate.timer import Contention, settle, time_call, yardstick
@@ -22,9 +23,17 @@ from autodispatch._routes.registry import ROUTES
 Trial = tuple[Case, str]
 #: Two timings this close have both escaped the spikes.
 _AGREEMENT = 0.05
-_MOST_PASSES = 8
+#: Cores change speed for seconds at a time, as when a virtual machine's neighbour wakes. A timing
+#: counts only if the yardstick was within this factor of its usual value before and after it.
+USUAL_PACE = 1.2
+_MOST_PASSES = 12
 #: How long one route keeps the machine in a pass, before the next has its turn.
 _TURN_SECONDS = 0.5
+
+
+class _Sample(NamedTuple):
+    seconds: float
+    yardsticks: tuple[float, float]
 
 
 class Bench:
@@ -37,10 +46,9 @@ class Bench:
         self, routes: Sequence[str], machine: Machine, *, in_place: bool, tick: Callable[[], None]
     ) -> None:
         self.routes, self.machine, self._in_place, self._tick = routes, machine, in_place, tick
-        self._timings: dict[Trial, list[float]] = {}
+        self._samples: dict[Trial, list[_Sample]] = {}
         #: What it took to time each trial once more, building its data included.
         self._costs: dict[Trial, float] = {}
-        self._yardsticks = [yardstick()]
         self._contention = Contention(machine.threads)
         self._estimates = Environment(machine, CostModel())
         self._last_route = ""
@@ -52,19 +60,18 @@ class Bench:
     def time(self, case: Case, route: str) -> float | None:
         """Add a timing, and return it. None if a GPU cannot run the case, as for want of memory."""
         if route != self._last_route:
-            if self._last_route in ("numpy", "numba-threads"):
-                settle()
+            settle()
             self._last_route = route
-            self._yardsticks.append(yardstick())
         began, trial = perf_counter(), (case, route)
         try:
             with untraced(route):
-                timing = time_call(self._call(case, route), compiled=trial in self._timings)
+                call, before = self._call(case, route), yardstick()
+                timing = time_call(call, compiled=trial in self._samples)
         except RouteError:
             if ROUTES[route].device == "cpu":
                 raise
             return None
-        self._timings.setdefault(trial, []).append(timing.seconds)
+        self._samples.setdefault(trial, []).append(_Sample(timing.seconds, (before, yardstick())))
         self._costs[trial] = perf_counter() - began - timing.setup
         self._tick()
         return timing.seconds
@@ -86,12 +93,16 @@ class Bench:
         return sum(self._costs.values())
 
     def repeat(self, deadline: float) -> None:
-        """Time everything a second time, and then whatever has not yet given one answer twice."""
-        for _ in range(_MOST_PASSES - 1):
-            doubtful = [trial for trial in self._timings if self._spread(trial) > _AGREEMENT]
-            for trial in self._in_turns(doubtful):
-                if perf_counter() + self._costs[trial] < deadline:
-                    self.time(*trial)
+        """Time again whatever has not yet given one answer twice, at the machine's usual pace."""
+        for _ in range(_MOST_PASSES):
+            usual = self._usual_timings()
+            for pending in (
+                [trial for trial, timings in usual.items() if not timings],
+                [trial for trial, timings in usual.items() if timings and not _agree(timings)],
+            ):
+                for trial in self._in_turns(pending):
+                    if perf_counter() + self._costs[trial] < deadline:
+                        self.time(*trial)
 
     def _in_turns(self, trials: Iterable[Trial]) -> list[Trial]:
         """Reordered so that a case's routes are timed close together, with few changes of route."""
@@ -105,19 +116,42 @@ class Bench:
         every = (trial for own in by_case.values() for trial in own)
         return sorted(every, key=lambda trial: (turns[trial[0]], self.routes.index(trial[1])))
 
-    def _spread(self, trial: Trial) -> float:
-        best, *others = sorted(self._timings[trial])
-        return others[0] / best - 1 if others else float("inf")
+    def _usual_yardstick(self) -> float:
+        samples = (sample for own in self._samples.values() for sample in own)
+        return median(sample.yardsticks[1] for sample in samples)
+
+    def _usual_timings(self) -> dict[Trial, list[float]]:
+        usual = self._usual_yardstick()
+        low, high = usual / USUAL_PACE, usual * USUAL_PACE
+        return {
+            trial: [s.seconds for s in own if low < min(s.yardsticks) <= max(s.yardsticks) < high]
+            for trial, own in self._samples.items()
+        }
+
+    @property
+    def trials(self) -> Collection[Trial]:
+        return self._samples.keys()
+
+    def doubtful(self) -> set[Trial]:
+        """The trials that were never timed at the machine's usual pace."""
+        return {trial for trial, timings in self._usual_timings().items() if not timings}
 
     def results(self) -> dict[Trial, float]:
-        """Each trial's best timing: interference only ever adds time."""
-        return {trial: min(timings) for trial, timings in self._timings.items()}
+        """Each trial's best timing at the usual pace, since a spike only ever adds time."""
+        return {
+            trial: min(timings or [sample.seconds for sample in self._samples[trial]])
+            for trial, timings in self._usual_timings().items()
+        }
 
     def conditions(self) -> Conditions:
-        pairs = [timings[:2] for timings in self._timings.values() if len(timings) > 1]
+        pairs = [own[:2] for own in self._usual_timings().values() if len(own) > 1]
         spread = median([max(pair) / min(pair) - 1 for pair in pairs] or [0.0])
-        quartile = sorted(self._yardsticks)[len(self._yardsticks) // 4]
-        return Conditions(round(spread, 4), round(self._contention.share(), 4), quartile)
+        contention = self._contention.share()
+        return Conditions(round(spread, 4), round(contention, 4), self._usual_yardstick())
+
+
+def _agree(timings: list[float]) -> bool:
+    return sum(each <= (1 + _AGREEMENT) * min(timings) for each in timings) > 1
 
 
 def complaint(conditions: Conditions) -> str | None:

@@ -110,10 +110,10 @@ class _Calibration:
         bench = self.bench
         cases = suite.calibration_cases(own)
         self._climb(next(cases), bench.routes, float("inf"))
-        if has_gpu := any(ROUTES[route].device == "gpu" for _, route in bench.results()):
+        if has_gpu := any(ROUTES[route].device == "gpu" for _, route in bench.trials):
             self.copies = time_copies(self.longest_call)
         self._survey(cases, bench.routes, _UNCOMPILED_SHARE + _CROSSOVER_SHARE)
-        self.surveyed = list(dict.fromkeys(case._replace(batch=1) for case, _ in bench.results()))
+        self.surveyed = list(dict.fromkeys(case._replace(batch=1) for case, _ in bench.trials))
         self._survey(suite.spread_cases(1), ["numpy"], _CROSSOVER_SHARE)
         self._time_crossovers()
         bench.repeat(self.deadline - self._fit_seconds())
@@ -127,7 +127,7 @@ class _Calibration:
 
     def _fit_seconds(self) -> float:
         """Generous for a 2 GHz core."""
-        return 0.1 + 6e-4 * len(self.bench.results())
+        return 0.1 + 6e-4 * len(self.bench.trials)
 
     def _last_moment(self, reserved_share: float) -> float:
         """To begin new timings, if there is to be time for repeats and for a share besides."""
@@ -185,8 +185,13 @@ class _Calibration:
         return self.fit_model(self._measurements(), self.bench.machine, self.copies)
 
     def _measurements(self) -> tuple[Measurement, ...]:
-        threads = self.bench.machine.threads
+        """Without the doubtful ones, unless that would leave a route with under half of its own."""
+        results, threads = self.bench.results(), self.bench.machine.threads
+        for route in self.bench.routes:
+            doubtful = {trial for trial in self.bench.doubtful() if trial[1] == route}
+            if 2 * len(doubtful) < sum(trial[1] == route for trial in results):
+                results = {trial: results[trial] for trial in results if trial not in doubtful}
         return tuple(
             Measurement(route, seconds=float(f"{seconds:.4g}"), threads=threads, **case._asdict())
-            for (case, route), seconds in self.bench.results().items()
+            for (case, route), seconds in results.items()
         )

@@ -30,7 +30,7 @@ def time_copies(longest_seconds: float) -> list[Copy]:
                 DIRECTIONS, [(on_gpu, on_host), (on_host, on_gpu)], strict=True
             ):
                 call = partial(_copy_and_wait, *pair)
-                seconds = min(time_call(call, compiled=True).seconds for _ in range(2))
+                seconds = min(time_call(call).seconds for _ in range(2))
                 copies.append(Copy(direction, n_bytes, seconds))
             if copies[-1].seconds > longest_seconds:
                 break

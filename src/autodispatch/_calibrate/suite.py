@@ -52,6 +52,8 @@ def ensemble_of(case: Case, rng: np.random.Generator) -> Case | None:
 
 def _widths(rng: np.random.Generator, hidden: int, depth: int) -> list[int]:
     """Like most networks, with narrow ends, or else with layers that are all unlike."""
+    if rng.random() < 0.3:  # Favourites with people, and hard on caches.
+        hidden = 1 << round(math.log2(hidden))
     if depth > 1 and rng.random() < 0.5:
         ends = [log_uniform(rng, 1, max(hidden, 8)) for _ in range(2)]
         return [ends[0], *[hidden] * (depth - 1), ends[1]]

@@ -3,16 +3,19 @@
 import math
 import os
 import time
+import timeit
 from collections.abc import Callable
 from contextlib import suppress
-from statistics import median
+from statistics import median_low
 from time import perf_counter
 from typing import NamedTuple
 
 #: A sample is long enough to dwarf the clock, and a timing short enough to slip between spikes.
 _SAMPLE_SECONDS, _TIMING_SECONDS, _MOST_SAMPLES = 1e-4, 2e-3, 7
 #: A call this slow gains nothing from warm caches.
-_SLOW_SECONDS = 1e-2
+_SLOW_SECONDS = 0.1
+#: A sample this much quicker than the last shows that those before it were not yet warm.
+_STILL_WARMING = 0.75
 #: OpenBLAS's workers spin for a tenth of a second or so after their last product.
 _LONGEST_SETTLE_SECONDS, _NAP_SECONDS = 0.25, 4e-3
 
@@ -24,7 +27,7 @@ class Timing(NamedTuple):
     setup: float
 
 
-def time_call(call: Callable[[], object], *, compiled: bool) -> Timing:
+def time_call(call: Callable[[], object], *, compiled: bool = True) -> Timing:
     """The median of a few samples, after a call to warm up."""
     began = perf_counter()
     call()
@@ -33,13 +36,17 @@ def time_call(call: Callable[[], object], *, compiled: bool) -> Timing:
         return Timing(first, 0.0)
     samples: list[float] = []
     deadline = perf_counter() + _TIMING_SECONDS
-    while len(samples) < _MOST_SAMPLES and (not samples or perf_counter() < deadline):
+    while len(samples) < _MOST_SAMPLES:
         repeats = range(math.ceil(_SAMPLE_SECONDS / max(latest, 1e-7)))
-        began = perf_counter()
+        began, previous = perf_counter(), latest
         for _ in repeats:
             call()
         samples.append(latest := (perf_counter() - began) / len(repeats))
-    seconds = min(first, median(samples))
+        if latest < _STILL_WARMING * previous:  # As while the allocator learns to keep its pages.
+            del samples[:-1]
+        elif perf_counter() > deadline:
+            break
+    seconds = min(first, median_low(samples))
     return Timing(seconds, first - seconds)
 
 
@@ -55,7 +62,7 @@ def settle() -> None:
 
 def yardstick() -> float:
     """The seconds for some plain Python, which say how fast the machine is running just now."""
-    return time_call(lambda: sum(i * i for i in range(1000)), compiled=True).seconds
+    return min(timeit.repeat(lambda: sum(i * i for i in range(400)), number=1, repeat=3))
 
 
 class Contention:

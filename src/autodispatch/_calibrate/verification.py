@@ -67,7 +67,7 @@ def measure(
     draws = (case for case in suite.verification_cases(rng) if case.widths not in seen_widths)
     for n_done, drawn in enumerate(chain(own, draws)):
         needed = (perf_counter() - began) / max(1, n_done) + _REPEAT_PASSES * bench.pass_seconds
-        if n_done >= len(own) and bench.results() and perf_counter() + needed > deadline:
+        if n_done >= len(own) and bench.trials and perf_counter() + needed > deadline:
             break
         cases = [case for case in dict.fromkeys(_sizes(with_steps(drawn), rng)) if case not in seen]
         for route in bench.routes:
@@ -78,7 +78,9 @@ def measure(
     measured: dict[Case, dict[str, float]] = {}
     for (case, route), seconds in bench.results().items():
         measured.setdefault(case, {})[route] = seconds
-    return measured
+    # Routes that were timed while the machine ran at different speeds cannot be compared.
+    doubtful = {case for case, _ in bench.doubtful()}
+    return {case: own for case, own in measured.items() if case not in doubtful} or measured
 
 
 def errors(outcomes: Sequence[Outcome]) -> list[float]:

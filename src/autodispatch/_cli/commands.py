@@ -108,7 +108,7 @@ def explain(
         case = Case.checked(op, structure.widths, batch, dtype, activation, members, 1)
         on_gpu = checks.one_of(data_on, "--data-on", ("cpu", "gpu")) == "gpu"
         loaded = None if profile is None else Profile.load(profile)
-        decision = decide(str(case), case.problem, "gpu" if on_gpu else "cpu", loaded, [])
+        decision = decide(str(case), case.problem, "gpu" if on_gpu else "cpu", loaded, None)
         reports.explain(decision).deliver(as_json)
 
 
@@ -151,7 +151,7 @@ def verify(
             bench = Bench(routes(), here.machine, in_place=False, tick=tick)
             measured = verification.measure(bench, deadline, own, seen, seed)
         outcomes = [verification.outcome(*each, here) for each in measured.items()]
-        reports.verify(outcomes, bench.conditions(), calibrated=bool(in_use)).deliver(as_json)
+        reports.verify(outcomes, bench.conditions(), in_use).deliver(as_json)
 
 
 @app.command()

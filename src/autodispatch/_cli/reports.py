@@ -9,7 +9,7 @@ from typing import Any
 from rich.table import Table
 
 from autodispatch._calibrate import comparison, verification
-from autodispatch._calibrate.bench import complaint
+from autodispatch._calibrate.bench import USUAL_PACE, complaint
 from autodispatch._calibrate.crossovers import crossovers
 from autodispatch._calibrate.verification import Outcome
 from autodispatch._cli.output import Report, table
@@ -34,6 +34,13 @@ def _age(seconds: float) -> str:
 def _caution(conditions: Conditions, whose: str) -> list[str]:
     reason = complaint(conditions)
     return [f"The machine was busy during {whose}: {reason}."] if reason else []
+
+
+def _pace(then: Conditions, now: Conditions) -> list[str]:
+    ratio = now.yardstick / then.yardstick
+    if 1 / USUAL_PACE < ratio < USUAL_PACE:
+        return []
+    return [f"The machine itself changed speed: plain Python took {ratio:.2f} times as long."]
 
 
 def describe(profile: Profile, path: Path, own: Sequence[Case] = ()) -> Report:
@@ -86,7 +93,8 @@ def explain(decision: Decision) -> Report:
     return Report(asdict(decision), [str(decision)])
 
 
-def verify(outcomes: Sequence[Outcome], conditions: Conditions, *, calibrated: bool) -> Report:
+def verify(outcomes: Sequence[Outcome], conditions: Conditions, profile: Profile | None) -> Report:
+    calibrated = profile is not None
     targets = verification.TARGETS if calibrated else verification.UNCALIBRATED_TARGETS
     scores, rivals = verification.scores(outcomes), verification.rivals(outcomes)
     missed = [name for name, most in targets.items() if scores[name] > most]
@@ -121,6 +129,7 @@ def verify(outcomes: Sequence[Outcome], conditions: Conditions, *, calibrated: b
         f"Prediction error: median {scores['median_error']:.1%}, p90 {scores['p90_error']:.1%}.",
         f"Worst choice: {worst.chosen} for {worst.case}.",
         *_caution(conditions, "these timings"),
+        *([] if profile is None else _pace(profile.conditions, conditions)),
         *(
             f"{'FAILED' if name in missed else 'ok':<7}{name.replace('_', ' ')} is "
             f"{scores[name]:.3f}; the target is at most {most}"
@@ -156,6 +165,7 @@ def compare(old: Profile, new: Profile) -> Report:
         *(f"Not compared, for want of timings in both: {route}." for route in unpaired),
         *_caution(old.conditions, "the old calibration"),
         *_caution(new.conditions, "the new calibration"),
+        *_pace(old.conditions, new.conditions),
         *(
             f"Regression in {c.route}'s {c.quantity}: "
             f"{'small' if c.quantity == comparison.FIXED_COST else 'large'} calls take "

@@ -16,14 +16,27 @@ from autodispatch._spec.problem import ChainTask, Problem
 #: Published figures for CuPy over PCIe 3, as (seconds per copy, seconds per byte).
 COPY_ESTIMATE = 1.5e-5, 1 / 10e9
 #: What a public call spends in Python before any route begins, on a 2 GHz Skylake Xeon.
-ENTRY_ESTIMATES = {"forward": 2e-6, "grad": 5e-6, "vjp": 8e-6, "jacobian": 5e-6, "step": 2e-5}
-ENTRY_ESTIMATES |= {"ode": 1e-4, "blend": 1e-5}
+ENTRY_ESTIMATES = {
+    "grad": 1.2e-5,
+    "forward": 3.4e-6,
+    "step": 8.1e-5,
+    "vjp": 6.9e-6,
+    "jacobian": 3e-6,
+    "ode": 4.2e-4,
+    "blend": 2e-5,
+}
+#: The key of the rates that serve every kind of problem that has none of its own.
+SHARED = "shared"
 #: Published GPU timings are still predicted well at this many times the longest that was fitted.
 _LONGEST_STRETCH = 10
 
 
 def entry_term(op: str) -> str:
     return f"{op} entry"
+
+
+def kind_of(problem: Problem) -> str:
+    return f"{problem.task.op} {problem.task.dtype}"
 
 
 def sizes(problem: Problem) -> dict[str, float]:
@@ -38,12 +51,12 @@ def sizes(problem: Problem) -> dict[str, float]:
 class RouteFit(NamedTuple):
     """What a route's timings taught.
 
-    A term with no rate, as after an upgrade, costs `scale` times its estimate. `reach` is the most
-    of each of `sizes` that was timed, and of seconds. `error` is the median relative error of a
-    timing when the correction is fitted without it.
+    `rates` are by `kind_of` and then by term. A term with none, as after an upgrade, costs `scale`
+    times its estimate. `reach` is the most of each of `sizes` that was timed, and of seconds.
+    `error` is the median relative error of a timing when the correction is fitted without it.
     """
 
-    rates: dict[str, float]
+    rates: dict[str, dict[str, float]]
     scale: float
     correction: Correction
     reach: dict[str, float]
@@ -106,7 +119,7 @@ class CostModel:
             parts = {term: scale * amount * estimates[term] for term, amount in work.items()}
             parts["call"] = parts.get("call", 0.0) + scale * entry
             return parts
-        rates, point = fit.rates, coordinates(problem)
+        rates, point = fit.rates.get(kind_of(problem), fit.rates[SHARED]), coordinates(problem)
         factor = 1.0 if point is None else fit.correction.factor(point)
         parts = {
             term: factor * amount * (rates[term] if term in rates else fit.scale * estimates[term])
@@ -124,7 +137,7 @@ class CostModel:
     def beyond_reach(self, route: Route, problem: Problem, seconds: float) -> str | None:
         """How a problem, predicted to take `seconds`, is unlike all that were timed, if it is."""
         fit = self._fits[route.name]
-        if entry_term(problem.task.op) not in fit.rates:
+        if entry_term(problem.task.op) not in fit.rates[SHARED]:
             return f"no {problem.task.op} was timed"
         for name, size in sizes(problem).items():
             if size > (most := fit.reach.get(name, 0)):

@@ -63,9 +63,12 @@ _process = _Process()
 _caches: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionary()
 
 
+def configured_choice() -> str:
+    return check_choice(os.environ.get("AUTODISPATCH_USE") or "auto", "AUTODISPATCH_USE")
+
+
 @cache
 def current() -> Environment:
-    choice = check_choice(os.environ.get("AUTODISPATCH_USE") or "auto", "AUTODISPATCH_USE")
     found = device.describe() if _process.gpu_started else None
     profile = _process.adopted or installed_profile(found)
     gpu = found.gpu if found else None
@@ -74,7 +77,7 @@ def current() -> Environment:
     threads = min(_process.threads, usable_cores())
     machine = Machine(target().vectors, threads, gpu, _process.workspace_bytes)
     model = CostModel() if profile is None else profile.model
-    return Environment(machine, model, choice, gpu_asleep=not _process.gpu_started)
+    return Environment(machine, model, configured_choice(), gpu_asleep=not _process.gpu_started)
 
 
 def start_gpu() -> Environment:

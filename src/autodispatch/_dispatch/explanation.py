@@ -1,16 +1,16 @@
 """The decision that a call would make, with its reasons."""
 
-from collections.abc import Sequence
-
 from autodispatch._dispatch import environment
 from autodispatch._dispatch.cost import CostModel
 from autodispatch._dispatch.decision import Decision
 from autodispatch._dispatch.environment import Environment
+from autodispatch._dispatch.installed import warn_once
 from autodispatch._dispatch.pricing import Quote, knows_gpu, price, quote
 from autodispatch._dispatch.profile import Profile
-from autodispatch._dispatch.residency import Resident
+from autodispatch._dispatch.residency import Resident, weigh
 from autodispatch._dispatch.settings import current_settings
 from autodispatch._errors import RouteError
+from autodispatch._routes import cuda, places
 from autodispatch._routes.protocol import Device
 from autodispatch._routes.registry import ROUTES
 from autodispatch._spec.problem import Problem
@@ -21,12 +21,14 @@ def decide(
     problem: Problem,
     data_on: Device,
     profile: Profile | None,
-    residents: Sequence[Resident],
+    weights: Resident | None,
 ) -> Decision:
-    choice = current_settings().choice or environment.current().choice
+    """For `profile`'s machine, or for this process, where `weights` may have to move."""
+    choice = current_settings().choice or environment.configured_choice()
     if profile is None:
         if knows_gpu(environment.current().model):
             environment.start_gpu()
+            working_routes()  # A call finds out only by trying one that does not work.
         quoted = quote(problem, data_on, choice, environment.current())
         model = environment.current().model
     else:
@@ -34,9 +36,40 @@ def decide(
     if not quoted.parts:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in quoted.out.items())
         raise RouteError(f"no route can run {question} ({reasons})")
-    notes = _doubts(problem, quoted, model)
-    route = next(iter(quoted.prices))
+    notes, route = _doubts(problem, quoted, model), next(iter(quoted.prices))
+    if profile is None and weights is not None:
+        route = _add_moves(problem, quoted, weights, model)
+    if route != next(iter(quoted.prices)):
+        notes.append("The weights move now, since staying has cost more than the copy.")
     return Decision(question, route, quoted.prices, quoted.parts, quoted.out, tuple(notes))
+
+
+def _add_moves(problem: Problem, quoted: Quote, weights: Resident, model: CostModel) -> str:
+    """Add to each route's parts the copies of weights that it needs, and return the one chosen."""
+    residents, writes = [weights], problem.task.op == "step"
+    if writes:  # Adam's two moments, taken to lie where the weights were last updated.
+        residents += [Resident(weights.copies[weights.home])] * 2
+    uses_gpu = any(ROUTES[name].device == "gpu" for name in quoted.parts)
+    chosen = weigh(
+        quoted.prices, places.current_gpu() if uses_gpu else None, residents, writes, model
+    )
+    for name, seconds in chosen.extra.items():
+        if seconds:
+            quoted.parts[name]["moving weights"] = seconds
+    return chosen.route
+
+
+def working_routes() -> list[str]:
+    """Each GPU route among them has been compared with the CPU."""
+    names = [name for name, route in ROUTES.items() if route.device == "cpu"]
+    for route in cuda.ROUTES:
+        if route.unavailable() is None:
+            if (reason := route.check()) is None:
+                names.append(route.name)
+            else:
+                environment.refresh()
+                warn_once(reason)
+    return names
 
 
 def _doubts(problem: Problem, quoted: Quote, model: CostModel) -> list[str]:

@@ -1,5 +1,6 @@
 """From measurements to a cost model."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -12,17 +13,24 @@ from autodispatch._dispatch.correction import MOST_POINTS, Floats, coordinates
 from autodispatch._dispatch.cost import (
     COPY_ESTIMATE,
     ENTRY_ESTIMATES,
+    SHARED,
     CostModel,
     RouteFit,
     count_work,
     entry_term,
+    kind_of,
     sizes,
 )
 from autodispatch._dispatch.measurement import DIRECTIONS, Copy, Measurement
-from autodispatch._dispatch.regression import fit_correction, fit_rates
+from autodispatch._dispatch.regression import fit_correction, fit_rates, scale_of
 from autodispatch._routes.machine import Gpu, Machine, target, usable_cores
 from autodispatch._routes.registry import ROUTES
+from autodispatch._spec.problem import Problem
 
+#: In the built-in estimates, which were fitted for the CPU and only guessed for the GPU.
+_CONFIDENCE = {"cpu": 3.5, "gpu": 0.4}
+#: An operation and dtype that was timed on this many chains gets rates of its own.
+_FEWEST_CHAINS, _KIND_CONFIDENCE = 3, 3.0
 #: The multiprocessors of common GPUs, from the K80's 13 to the RTX 5090's 170.
 _MULTIPROCESSORS = [13, 20, 24, 28, 40, 46, 56, 58, 60, 64, 68, 72, 80, 82, 84, 104, 108, 110]
 _MULTIPROCESSORS += [114, 120, 128, 132, 142, 148, 170]
@@ -41,7 +49,8 @@ def fit_model(
         if own := [copy for copy in copies if copy.direction == direction]:
             work = np.array([(1.0, copy.n_bytes) for copy in own])
             seconds = np.array([copy.seconds for copy in own])
-            per_copy, per_byte = fit_rates(work, seconds, np.array(COPY_ESTIMATE))[0].tolist()
+            rates = fit_rates(work, seconds, np.array(COPY_ESTIMATE), _CONFIDENCE["gpu"])
+            per_copy, per_byte = rates.tolist()
             copy_rates[direction] = per_copy, per_byte
     return CostModel(machine, fits, copy_rates)
 
@@ -57,7 +66,8 @@ def fit_by_hand(measurements: Iterable[Measurement]) -> CostModel:
     if not listed:
         raise ValueError("fit was given no measurements; pass at least one")
     threads = max(each.threads or max(2, usable_cores()) for each in listed)
-    machine = Machine(target().vectors, threads, _TYPICAL_GPU)
+    # Nor is it known where such calls were cut into chunks, if they were.
+    machine = Machine(target().vectors, threads, _TYPICAL_GPU, workspace_bytes=1 << 62)
     if on_cupy := _thinned(_by_route(listed).get("cupy", []), 200):
         gpus = (replace(_TYPICAL_GPU, n_multiprocessors=n) for n in _MULTIPROCESSORS)
         candidates = [replace(machine, gpu=gpu) for gpu in gpus]
@@ -97,19 +107,35 @@ def _misfit(measurements: list[Measurement], machine: Machine) -> float:
     return float(nnls(design / design.max(axis=0), np.ones(len(design)), maxiter=1000)[1])
 
 
+def _redundancy(problems: list[Problem]) -> float:
+    """Timings of one chain share their error, and so say less than as many of different chains."""
+    return math.sqrt(len(problems) / len({problem.task for problem in problems}))
+
+
 def _fit_route(measurements: list[Measurement], machine: Machine) -> RouteFit:
     measurements = _thinned(measurements, MOST_POINTS)
     estimates, work = _design(measurements, machine)
     seconds = np.array([each.seconds for each in measurements])
-    rates, scale = fit_rates(work, seconds, np.array(list(estimates.values())))
     problems = [each._case.problem for each in measurements]
+    confidence = _CONFIDENCE[ROUTES[measurements[0].route].device]
+    prior = np.array(list(estimates.values()))
+    scale = scale_of(work, seconds, prior)
+    shared = fit_rates(work, seconds, scale * prior, confidence * _redundancy(problems))
+    rates, counted = {SHARED: shared}, work @ shared
+    kinds = np.array([kind_of(problem) for problem in problems])
+    for kind in dict.fromkeys(kinds.tolist()) if len(set(kinds)) > 1 else ():
+        own = np.flatnonzero(kinds == kind)
+        if len({problems[index].task for index in own}) >= _FEWEST_CHAINS:
+            confidence = _KIND_CONFIDENCE * _redundancy([problems[index] for index in own])
+            rates[kind] = fit_rates(work[own], seconds[own], shared, confidence)
+            counted[own] = work[own] @ rates[kind]
     # Rounded to keep a profile's file short.
     points = np.array([coordinates(problem) for problem in problems]).round(3)
-    correction, left = fit_correction(points, np.log(seconds / (work @ rates)))
+    correction, left = fit_correction(points, np.log(seconds / counted), _redundancy(problems))
     timed = [sizes(problem) for problem in problems]
-    reach = {name: max(each[name] for each in timed) for name in timed[0]}
+    reach = {name: float(max(each[name] for each in timed)) for name in timed[0]}
     return RouteFit(
-        dict(zip(estimates, rates.tolist(), strict=True)),
+        {kind: dict(zip(estimates, own.tolist(), strict=True)) for kind, own in rates.items()},
         scale,
         correction,
         reach | {"seconds": float(seconds.max())},

@@ -1,6 +1,5 @@
 """What each route would cost."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -14,7 +13,7 @@ from autodispatch._spec.problem import Problem
 
 _GPU_ROUTES = [route for route in ROUTES.values() if route.device == "gpu"]
 _GPU_CHOICES = {"gpu", *(route.name for route in _GPU_ROUTES)}
-_has_gpu = cache(device.might_have_gpu)
+_might_have_gpu = cache(device.might_have_gpu)
 
 
 @dataclass(frozen=True)
@@ -35,18 +34,18 @@ def quote(problem: Problem, data_on: Device, choice: str, environment: Environme
     """Prices in this process. The GPU is started only once a call would go to it."""
     compared = knows_gpu(environment.model)
     if not environment.gpu_asleep:
-        quoted = price(problem, data_on, choice, environment, _unavailable)
+        quoted = price(problem, data_on, choice, environment, ask=True)
     elif data_on == "gpu" or choice in _GPU_CHOICES:
         return quote(problem, data_on, choice, start_gpu())
     else:
-        quoted = price(problem, data_on, choice, environment, _unavailable_while_asleep)
+        quoted = price(problem, data_on, choice, environment)
         if on_gpu := [name for name in quoted.parts if ROUTES[name].device == "gpu"]:
             if next(iter(quoted.prices)) in on_gpu:
                 return quote(problem, data_on, choice, start_gpu())
             for name in on_gpu:
                 del quoted.parts[name]
                 quoted.out[name] = "it is slower, and the GPU has not been started"
-    if choice == "auto" and data_on == "cpu" and not compared and _has_gpu():
+    if choice == "auto" and data_on == "cpu" and not compared and _might_have_gpu():
         warn_once(
             "this machine has a GPU, but it lies idle until it has been timed; run "
             "`autodispatch calibrate`, or keep to the CPU with AUTODISPATCH_USE=cpu"
@@ -59,13 +58,14 @@ def price(
     data_on: Device,
     choice: str,
     environment: Environment,
-    unavailable: Callable[[Route], str | None] = lambda route: None,
+    *,
+    ask: bool = False,
 ) -> Quote:
-    """Prices with the data's copies, but not the weights': a pure function of its arguments."""
+    """Prices with the data's copies, but not the weights'. Only with `ask` is any device asked."""
     result, model = Quote({}, {}), environment.model
     works: dict[str, Work] = {}
     for name, route in ROUTES.items():
-        if reason := _excluded(route, data_on, choice, model) or unavailable(route):
+        if reason := _excluded(route, data_on, choice, model) or (ask and route.unavailable()):
             result.out[name] = reason
             continue
         try:
@@ -93,16 +93,6 @@ def _excluded(route: Route, data_on: Device, choice: str, model: CostModel) -> s
     if route.device != data_on and not knows_gpu(model):
         return f"no GPU has been calibrated, so data on the {data_on.upper()} stays there"
     return None
-
-
-def _unavailable(route: Route) -> str | None:
-    return route.unavailable()
-
-
-def _unavailable_while_asleep(route: Route) -> str | None:
-    if route.device == "cpu":
-        return route.unavailable()
-    return None if _has_gpu() else "this process has no GPU"
 
 
 def _copy_seconds(problem: Problem, to: Device, model: CostModel) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 
 from autodispatch._dispatch import fields
 from autodispatch._dispatch.correction import MOST_POINTS, N_COORDINATES, Correction
-from autodispatch._dispatch.cost import CostModel, RouteFit
+from autodispatch._dispatch.cost import SHARED, CostModel, RouteFit
 from autodispatch._dispatch.fingerprint import Fingerprint
 from autodispatch._dispatch.measurement import (
     DIRECTIONS,
@@ -105,7 +105,7 @@ def _encode(profile: Profile) -> dict[str, Any]:
             "vectors": asdict(fingerprint.vectors),
             "cores": fingerprint.cores,
             "gpu": fingerprint.gpu and {"name": fingerprint.gpu_name, **asdict(fingerprint.gpu)},
-            "versions": fingerprint.versions,
+            "versions": dict(sorted(fingerprint.versions.items())),
         },
         "conditions": profile.conditions._asdict(),
         "measurements": [vars(each) for each in profile.measurements],
@@ -239,6 +239,13 @@ def _decode_copy_rates(value: Any) -> dict[Direction, tuple[float, float]]:
     return rates
 
 
+def _decode_rates(value: Any) -> dict[str, float]:
+    return {
+        fields.text(term, "a term"): _rate(rate, f"the rate of {term}")
+        for term, rate in fields.record(value, "a set of rates").items()
+    }
+
+
 def _decode_fit(value: Any) -> RouteFit:
     found = fields.record(value, "it", *RouteFit._fields)
     rows = fields.items(found["correction"], "correction", MOST_POINTS)
@@ -248,8 +255,8 @@ def _decode_fit(value: Any) -> RouteFit:
     table = np.array(rows, np.float64).reshape(-1, N_COORDINATES + 1)
     return RouteFit(
         {
-            fields.text(term, "a term"): _rate(rate, f"the rate of {term}")
-            for term, rate in fields.record(found["rates"], "rates").items()
+            fields.text(kind, "a kind of problem"): _decode_rates(rates)
+            for kind, rates in fields.record(found["rates"], "rates", SHARED).items()
         },
         _rate(found["scale"], "scale"),
         Correction(table[:, :-1], table[:, -1]),

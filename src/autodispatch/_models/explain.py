@@ -3,32 +3,18 @@
 import os
 from typing import Any
 
-from autodispatch._dispatch import environment
 from autodispatch._dispatch.decision import Decision
-from autodispatch._dispatch.explanation import decide
-from autodispatch._dispatch.installed import warn_once
+from autodispatch._dispatch.explanation import decide, working_routes
 from autodispatch._dispatch.profile import Profile
 from autodispatch._models import checks
 from autodispatch._models.network import Network
-from autodispatch._routes import cuda
-from autodispatch._routes.cuda import device
 from autodispatch._routes.protocol import Device
-from autodispatch._routes.registry import ROUTES
 from autodispatch._spec.catalogue import OPS, standard_problem
 
 
 def routes() -> list[str]:
     """The names of the routes that work in this process."""
-    on_gpu = []
-    for route in cuda.ROUTES if device.might_have_gpu() else ():
-        if route.unavailable() is None:
-            if (reason := route.check()) is None:
-                on_gpu.append(route.name)
-            else:
-                environment.refresh()
-                warn_once(reason)
-    on_cpu = (route for route in ROUTES.values() if route.device == "cpu")
-    return [route.name for route in on_cpu if route.unavailable() is None] + on_gpu
+    return working_routes()
 
 
 def network_of(model: Any, taker: str) -> Network:
@@ -66,4 +52,4 @@ def explain(
     else:
         raise ValueError(f"a NeuralODE has no op {op!r}; explain its 'ode', or pass its net")
     question = f"{problem.task.op} of {model!r} on {rows:,} row{'s' * (rows != 1)}"
-    return decide(question, problem, data_on, profile, [network._weights])
+    return decide(question, problem, data_on, profile, network._weights)

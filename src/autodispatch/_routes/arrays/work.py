@@ -4,29 +4,40 @@ import math
 
 from autodispatch._routes.arrays.gemm import Gemm, gemms, operand_work, tile_work
 from autodispatch._routes.census import census
+from autodispatch._routes.functions import functions
 from autodispatch._routes.machine import Gpu, Machine
 from autodispatch._routes.protocol import Work
 from autodispatch._spec.problem import ITEMSIZE, Problem
 
 #: Fitted on a 2 GHz Skylake Xeon with OpenBLAS.
 NUMPY_ESTIMATES = {
-    "call": 1e-5,
-    "statements": 5e-6,
-    "operations": 2e-6,
-    "products": 1e-6,
-    "multiply_adds": 2.4e-11,
-    "inputs": 3e-10,
-    "weights": 2e-10,
-    "outputs": 3e-10,
-    "packing": 2e-10,
-    "arithmetic": 5e-10,
-    "functions": 1.5e-9,
+    "call": 4.2e-5,
+    "statements": 4.1e-5,
+    "operations": 7.9e-6,
+    "products": 4.3e-7,
+    "multiply_adds": 4.3e-11,
+    "serial_multiply_adds": 3.4e-11,
+    "inputs": 5.2e-10,
+    "weights": 3.9e-10,
+    "outputs": 1.6e-9,
+    "packing": 2.3e-10,
+    "row_loops": 1.4e-8,
+    "arithmetic": 4.5e-10,
+    "finish": 5.2e-10,
     "uncached": 2e-10,
+    "uncached_finish": 2.3e-10,
+    "divisions": 5.1e-10,
+    "exponentials": 1.6e-9,
+    "sines": 3.8e-9,
+    "sines_float64": 9.5e-9,
+    "error_functions": 2.5e-8,
+    "selections": 5.3e-9,
 }
 #: Guesses for a GPU of 10 TFLOP/s and 500 GB/s. None was measured.
 CUPY_ESTIMATES = {
     "call": 2e-5,
     "statements": 1.5e-5,
+    "products": 1.5e-5,
     "multiply_adds": 6e-14,
     "thin_tiles": 2e-14,
     "small_tiles": 2e-14,
@@ -34,7 +45,7 @@ CUPY_ESTIMATES = {
     "large_tiles": 2e-14,
     "waves": 3e-14,
     "depth": 2e-9,
-    "uncached": 2e-14,
+    "uncached": 4e-15,
     "staging": 2e-12,
     "multiply_adds_float64": 1e-12,
     "functions_float64": 3e-11,
@@ -43,10 +54,17 @@ CUPY_ESTIMATES = {
     "outputs": 8e-12,
     "packing": 2e-12,
     "arithmetic": 4e-12,
+    "finish": 4e-12,
     "functions": 4e-12,
 }
 #: Tiles beyond about this size in all leave a core's own caches.
 _CACHED_BYTES = 1 << 20
+#: An update holds the weights, the gradient, two moments and as many new values.
+_LIVE_VECTORS = 8
+#: OpenBLAS leaves a product of up to this size to one thread.
+_MOST_SERIAL_MULTIPLY_ADDS = 10**6
+#: These go element by element, so float64 costs no more.
+_NOT_VECTORISED = ("error_functions", "selections")
 
 
 class _Chunks:
@@ -56,26 +74,26 @@ class _Chunks:
         capacity, n_rows = max(1, chunk_bytes // bytes_per_row), max(1, problem.rows)
         row_chunks = math.ceil(n_rows / capacity)
         member_chunks = math.ceil(problem.members / max(1, capacity // n_rows))
-        self.problem, self.program = problem, problem.task.program
+        self.program = problem.task.program
+        self.n_vectors = problem.members * problem.steps
+        self.n_rows = problem.rows * self.n_vectors
         self.rows = math.ceil(n_rows / row_chunks)
         self.members = math.ceil(problem.members / member_chunks)
         self.count = row_chunks * member_chunks * problem.steps
         self.finishes = member_chunks * problem.steps
         self.size = ITEMSIZE[self.program.dtype] / 4
-        passes = row_chunks * problem.members * problem.steps * self.size
+        passes = row_chunks * self.n_vectors * self.size
         self.products: list[Gemm] = [
             (m, n, k, count * passes) for m, n, k, count in gemms(self.program, self.rows)
         ]
 
     def common_work(self) -> Work:
         body, finish = census(self.program)
-        vectors = self.problem.members * self.problem.steps * self.size
-        rows = self.problem.rows * vectors
         return {
             "call": 1,
             "statements": self.count * body.statements + self.finishes * finish.statements,
-            "arithmetic": rows * (body.arithmetic + body.moved) + vectors * finish.arithmetic,
-            "functions": rows * body.functions + vectors * finish.functions,
+            "arithmetic": self.n_rows * self.size * (body.arithmetic + body.moved),
+            "finish": self.n_vectors * self.size * finish.arithmetic,
             **operand_work(self.products),
         }
 
@@ -85,17 +103,41 @@ def numpy_work(problem: Problem, machine: Machine, chunk_bytes: int, bytes_per_r
     body, finish = census(chunks.program)
     work = chunks.common_work()
     work["operations"] = chunks.count * body.operations + chunks.finishes * finish.operations
-    work["products"] = sum(count for *_, count in chunks.products) / chunks.size
-    multiply_adds = sum(count * m * n * k for m, n, k, count in chunks.products)
-    work["multiply_adds"] = multiply_adds / machine.threads
-    live_bytes = chunks.rows * chunks.members * bytes_per_row
-    work["uncached"] = work["arithmetic"] * max(0, 1 - _CACHED_BYTES / live_bytes)
+    work["row_loops"] = chunks.n_rows * body.statements
+    products = shared = serial = 0.0
+    for m, n, k, count in chunks.products:
+        products += count
+        if m * n * k > _MOST_SERIAL_MULTIPLY_ADDS:
+            shared += count * m * n * k
+        else:
+            serial += count * m * n * k
+    work["products"] = products / chunks.size
+    work["multiply_adds"], work["serial_multiply_adds"] = shared / machine.threads, serial
+    work["uncached"] = work["arithmetic"] * _uncached(chunks.rows * chunks.members * bytes_per_row)
+    weights = chunks.program.weights
+    vector_bytes = 0 if weights is None else 4 * chunks.size * chunks.members * weights.width
+    work["uncached_finish"] = work["finish"] * _uncached(_LIVE_VECTORS * vector_bytes)
+    for count, elements in zip(
+        (chunks.n_rows, chunks.n_vectors), functions(chunks.program), strict=True
+    ):
+        for family, n_elements in elements.items():
+            size = 1 if family in _NOT_VECTORISED else chunks.size
+            work[family] = work.get(family, 0) + count * size * n_elements
+    if chunks.size > 1 and "sines" in work:
+        work["sines_float64"] = work["sines"]
     return work
+
+
+def _uncached(n_bytes: float) -> float:
+    return max(0.0, 1 - _CACHED_BYTES / max(1, n_bytes))
 
 
 def cupy_work(problem: Problem, gpu: Gpu, chunk_bytes: int, bytes_per_row: int) -> Work:
     chunks = _Chunks(problem, chunk_bytes, bytes_per_row)
+    body, finish = census(chunks.program)
     work = chunks.common_work() | tile_work(chunks.products, chunks.members, gpu.n_multiprocessors)
+    work["products"] = chunks.count * sum(runs for _, runs in body.matrices)
+    work["functions"] = chunks.n_rows * body.functions + chunks.n_vectors * finish.functions
     # Counting float64 twice is right for a few GPUs. Most are up to 64 times slower.
     for term in ("multiply_adds", "functions"):
         work[f"{term}_float64"] = work[term] * (chunks.size > 1)

@@ -87,6 +87,8 @@ def main() -> None:
         has_driver=not options.no_driver,
         use_mprotect=options.mprotect,
     )
+    if options.devices and not options.no_driver:
+        library.announce()
     hooks.install(
         missing=options.missing or (),
         sanitizer=options.sanitizer,

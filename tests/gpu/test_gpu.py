@@ -101,7 +101,7 @@ with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     with ad.use("auto" if device.describe() is None else "numpy"):
         ad.mlp([3, 4], seed=0)(np.ones(3))
-    routes = [name for name in ad.routes() if "cupy" in name]
+routes = [name for name in ad.routes() if "cupy" in name]
 try:
     with ad.use("cupy"):
         ad.mlp([3, 4])(np.ones(3))
@@ -139,6 +139,15 @@ def test_importing_and_a_cpu_call_load_neither_cupy_nor_the_generator():
         "print([name for name in sys.modules if name.endswith(('cupy', 'cuda.source'))])"
     )
     assert on_stand_in("-c", code).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(("options", "expected"), [([], True), (["--no-driver"], False)])
+def test_a_gpu_is_suspected_without_importing_cupy(options, expected):
+    code = (
+        "import sys; from autodispatch._routes.cuda import device\n"
+        "print(device.might_have_gpu(), 'cupy' in sys.modules)"
+    )
+    assert on_stand_in(*options, "-c", code).stdout == f"{expected} False\n"
 
 
 def test_the_checks_for_a_real_device_fail_without_one():

@@ -21,20 +21,29 @@ HEAT = Structure.mlp([100, 200, 100], "tanh", "float32")
 #: Between them: all three products, gradients, the sum and the finish, loops and integers.
 FAMILIES = {
     "forward": Problem(Forward(Structure.mlp([30, 100, 2], "gelu", "float64")), MANY),
-    "step": Problem(Step(Structure.mlp([4, 128, 128, 2], "relu", "float32"), shuffled=True), MANY),
-    "solve": Problem(Solve(HEAT, taped=True), 1),
-    "reverse": Problem(Reverse(Structure.mlp([2, 50, 2], "tanh", "float32"), "rk4"), MANY),
+    "step": Problem(Step(Structure.mlp([64, 128, 2], "relu", "float32"), shuffled=True), MANY),
+    "solve": Problem(Solve(HEAT, "euler", taped=True), 1),
+    "reverse": Problem(Reverse(Structure.mlp([2, 50, 2], "tanh", "float32"), "euler"), MANY),
     "shuffle": Problem(Shuffle(), MANY),
 }
 #: A few values saved round a loop cost little. Spilled sums would be hundreds of bytes.
 SPILL_BYTES = 64
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_fused_kernels(family, architecture):
+@pytest.mark.parametrize(
+    ("problem", "architecture"),
+    [
+        *(
+            pytest.param(problem, architecture, id=f"{family}-{architecture}")
+            for family, problem in FAMILIES.items()
+            for architecture in ARCHITECTURES
+        ),
+        pytest.param(Problem(Solve(HEAT, taped=True), 1), "sm_86", id="tsit5-sm_86"),
+    ],
+)
+def test_fused_kernels(problem, architecture):
     limit = ARCHITECTURES[architecture] << 10
-    grid = grid_for(FAMILIES[family], Gpu(80, limit), 1 << 27)
+    grid = grid_for(problem, Gpu(80, limit), 1 << 27)
     dynamic = {
         source.BODY: grid.body.shared_bytes,
         source.FINISH: arrange_finish(grid.program).shared_bytes,

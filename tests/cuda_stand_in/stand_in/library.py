@@ -67,3 +67,10 @@ def driver() -> ctypes.CDLL:
     found.stand_in_counts.restype = ctypes.POINTER(Counts)
     found.stand_in_last_matmul.restype = ctypes.POINTER(MatmulMode)
     return found
+
+
+def announce() -> None:
+    """Let a program that looks for NVIDIA's driver by name find one. It has no functions."""
+    ctypes.CDLL(
+        str(toolchain.build("", ["-nostdlib", "-Wl,-soname,libcuda.so.1"], header_folders=()))
+    )

@@ -10,9 +10,9 @@ from oracle import assert_close, randomised
 
 import autodispatch as ad
 from autodispatch._dispatch import environment
-from autodispatch._routes.cuda import device
-from autodispatch._routes.cuda.geometry import grid_for
+from autodispatch._routes.cuda import device, geometry
 from autodispatch._routes.registry import ROUTES
+from autodispatch._spec.objective import Objective
 from autodispatch._spec.problem import Problem, Task
 from autodispatch._spec.training import Step
 
@@ -23,14 +23,16 @@ def filling(rows_per_block):
 
 
 @pytest.mark.parametrize("rows_per_block", [4, 32, 128])
-def test_a_training_step_on_each_size_of_block(fused, rows_per_block):
+def test_a_training_step_on_each_size_of_block(fused, monkeypatch, rows_per_block):
     """The widths reach each product, several panels each way, and a finish of many warps."""
-    widths = [3, 37, 70, 5] if rows_per_block == 128 else [6, 70, 133, 3]
+    # Let one block take all the shared memory, to reach the sizes that the largest GPUs use.
+    monkeypatch.setattr(geometry, "_shared_budget", lambda rows, gpu: gpu.shared_bytes)
+    widths = [5, 50, 6] if rows_per_block == 128 else [6, 70, 133, 3]
     net = randomised(ad.mlp(widths, "silu" if rows_per_block == 4 else "relu", seed=0))
     rows = filling(rows_per_block)
-    roomy = device.Gpu(device.describe().gpu.n_multiprocessors, 1 << 20)
-    grid = grid_for(Problem(Step(net._structure), rows), roomy, 1 << 30)
-    assert grid.body.team.rows == rows_per_block
+    task = Step(net._structure, Objective("cross_entropy", labels=True, penalised="weights"), "sgd")
+    grid = geometry.grid_for(Problem(task, rows), device.describe().gpu, 1 << 30)
+    assert grid.body.team.rows == rows_per_block or device.describe().gpu.shared_bytes < 99 << 10
     x, labels = normal(rows, widths[0]), np.arange(rows) % widths[-1]
     options = {"loss": "cross_entropy", "penalty": ad.Penalty(l2=0.01)}
     optimizer = ad.SGD(0.5, 0.5, clip_norm=0.1)

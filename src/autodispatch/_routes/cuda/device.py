@@ -31,18 +31,24 @@ class GpuInfo:
     gpu: Gpu
 
 
+def _is_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
 def might_have_gpu() -> bool:
     """Whether CuPy and a driver seem to be here. It neither imports CuPy nor starts CUDA."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if _is_hidden():
         return False
+    if probe.cache_info().currsize:
+        return describe() is not None
     if sys.modules.get("cupy") is not None:
         with_driver: bool = sys.modules["cupy"].cuda.runtime.driverGetVersion() > 0
         return with_driver
-    return find_spec("cupy") is not None and has_driver_library()
+    return find_spec("cupy") is not None and _has_driver_library()
 
 
 @cache
-def has_driver_library() -> bool:
+def _has_driver_library() -> bool:
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -55,6 +61,8 @@ def probe() -> GpuInfo | str:
     """The current device, or why there is none."""
     if find_spec("cupy") is None:
         return NO_CUPY
+    if _is_hidden():
+        return NO_DEVICE
     try:
         import cupy
     except ImportError as error:

@@ -3,7 +3,6 @@
 import sys
 from types import TracebackType
 
-from autodispatch._errors import RouteError
 from autodispatch._routes.protocol import Fault
 
 _CUDA_OUT_OF_MEMORY, _CUBLAS_OUT_OF_MEMORY = 2, 3
@@ -13,19 +12,15 @@ GPU = "gpu"
 set_aside: dict[str, str] = {}
 
 
-class GpuFault(Fault, RouteError):
-    """Where no other route can take over, the caller catches it as a `RouteError`."""
-
-
-class OutOfMemory(GpuFault):
+class OutOfMemory(Fault):
     """Smaller chunks may succeed."""
 
 
-class RouteFailed(GpuFault):
+class RouteFailed(Fault):
     """One route cannot run the call, but the device is sound."""
 
 
-class DeviceLost(GpuFault):
+class DeviceLost(Fault):
     """CUDA has failed for the rest of the process."""
 
 
@@ -34,7 +29,7 @@ def lose_device(reason: str) -> DeviceLost:
     return DeviceLost(set_aside.setdefault(GPU, reason))
 
 
-def as_fault(error: BaseException) -> GpuFault | None:
+def as_fault(error: BaseException) -> Fault | None:
     """The fault that an exception amounts to, if it came from CUDA or one of its libraries."""
     cupy = sys.modules["cupy"]
     kind, status = type(error).__name__, getattr(error, "status", None)

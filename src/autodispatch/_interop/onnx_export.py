@@ -10,7 +10,7 @@ from autodispatch._interop.onnx_erf import ERF
 from autodispatch._interop.onnx_package import onnx
 from autodispatch._models.chain import Chain
 from autodispatch._models.layers import Dense, Scale, name_and_constant
-from autodispatch._spec.activations import _SOFTPLUS_LINEAR_FROM
+from autodispatch._spec.activations import SOFTPLUS_LINEAR_FROM
 from autodispatch._storage import write_atomically
 
 #: Old enough for most runtimes and verification tools, and new enough for all that is needed.
@@ -99,5 +99,5 @@ def _activation(graph: _Graph, layer: Dense, z: str) -> str:
             return graph("Where", graph("Greater", z, 0.0), z, below)
         case "softplus" if is_double:
             curve = graph("Log", graph("Add", graph("Exp", z), 1.0))
-            return graph("Where", graph("Greater", z, _SOFTPLUS_LINEAR_FROM), z, curve)
+            return graph("Where", graph("Greater", z, SOFTPLUS_LINEAR_FROM), z, curve)
     return graph(_OPERATORS[name], z, **({} if a is None else {"alpha": a}))

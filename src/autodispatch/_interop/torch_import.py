@@ -9,7 +9,7 @@ from autodispatch._interop.assembly import Affine, Linear, Step, assemble, batch
 from autodispatch._models.chain import Chain
 from autodispatch._models.layers import ELU, LeakyReLU
 from autodispatch._routes.places import Array
-from autodispatch._spec.activations import _SOFTPLUS_LINEAR_FROM
+from autodispatch._spec.activations import SOFTPLUS_LINEAR_FROM
 
 _PLAIN = {
     "Identity": "identity",
@@ -145,7 +145,7 @@ def _steps(layer: Any, is_first: bool) -> list[Step]:
                 raise ValueError("it is the tanh approximation, and our gelu is the exact one")
             return ["gelu"]
         case "Softplus":
-            if layer.threshold != _SOFTPLUS_LINEAR_FROM:
+            if layer.threshold != SOFTPLUS_LINEAR_FROM:
                 raise ValueError(f"its threshold is {layer.threshold}, not the default, as ours is")
             beta = np.float64(layer.beta)
             return [Affine(beta, 0), "softplus", Affine(1 / beta, 0)]

@@ -57,6 +57,7 @@ class Layout:
     rows: Rows
     n_out: int
     objective: Objective
+    given_weight_shape: Shape | None
     weight_shape: Shape | None
     spread_weight_shape: Shape | None
     extents: Extents
@@ -65,7 +66,8 @@ class Layout:
     def of(
         rows: Rows, n_out: int, y: Shape, weight: Shape | None, loss: Any, penalty: Penalty | None
     ) -> "Layout":
-        categorical = LOSSES[checks.one_of(loss, "loss", LOSSES)].categorical
+        loss = checks.one_of(loss, "loss", LOSSES)
+        categorical = LOSSES[loss].categorical
         lead = (*rows.members, *rows.shape)
         if y != (*lead, n_out) and not (y == lead and (categorical or n_out == 1)):
             wanted = f"{(*lead, n_out)}" + f", or {lead} for labels" * categorical
@@ -89,7 +91,12 @@ class Layout:
             weight_width=0 if shape is None else shape[-1],
             penalised=None if penalty is None else penalty._penalised,
         )
-        return Layout(rows, n_out, objective, shape, spread, tuple(extents))
+        return Layout(rows, n_out, objective, weight, shape, spread, tuple(extents))
+
+    @property
+    def takes_arrays_as_given(self) -> bool:
+        """Whether `operands` has nothing to check or to spread, if the dtypes are right."""
+        return not self.objective.labels and self.spread_weight_shape == self.weight_shape
 
     def operands(self, x: Array, y: Array, weight: Array, penalty: Penalty | None) -> list[Array]:
         """In the order of `Data`. A host `y` or `weight` goes to the GPU that `x` is on."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autodispatch._dispatch.settings import current_settings
 from autodispatch._models import checks, training
 from autodispatch._models.layers import (
     Activation,
@@ -23,6 +24,7 @@ from autodispatch._models.optimizers import Optimizer
 from autodispatch._models.penalty import Penalty
 from autodispatch._models.trainable import Trainable
 from autodispatch._routes.places import Array
+from autodispatch._spec.tasks import Gradient
 
 
 class Chain(Trainable):
@@ -74,7 +76,11 @@ class Chain(Trainable):
 
     def __call__(self, x: Any, out: Any = None) -> Array:
         """(..., n_in) -> (..., n_out), into `out` if it is given."""
-        return self._forward(x, out, False)
+        # `_shortcut`, spelt out: one more Python frame would show.
+        done = self._shortcuts.enter(False, current_settings(), self._weights.host, x, out)
+        if done is None:
+            return self._forward(x, out, False)
+        return done[0] if out is None else out
 
     def loss(
         self,
@@ -102,7 +108,15 @@ class Chain(Trainable):
         `loss` is "mse", "mae", "huber", "bce" or "cross_entropy". `weight` multiplies each term
         and leaves the divisor alone; a target of weight 0 is ignored, even if it is NaN.
         """
-        return self._differentiate(*self._bind(x, y, loss, weight, penalty, False))
+        enter, settings, host = self._shortcuts.enter, current_settings(), self._weights.host
+        done = None
+        if penalty is None:
+            done = enter(Gradient, settings, host, x, y, weight, loss)
+        elif type(penalty) is Penalty:
+            done = enter(
+                Gradient, settings, host, x, y, weight, loss, penalty._operand, penalty._penalised
+            )
+        return done or self._differentiate(*self._bind(x, y, loss, weight, penalty, False))
 
     def vjp(self, x: Any, cotangent: Any, *, wrt: str = "both") -> tuple[Array, Array]:
         """(dx, dparams) of sum(cotangent * self(x)). `wrt="x"` or "params" leaves one None."""

@@ -1,6 +1,7 @@
 """Turns what a caller passes into arrays and numbers, or says what is wrong with it."""
 
 import math
+import sys
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -105,7 +106,7 @@ def positive(value: Any, name: str) -> float:
 def one_of(value: Any, name: str, choices: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
-    return value
+    return sys.intern(str(value))  # Shortcuts know a name by its identity.
 
 
 def finite(array: Array, name: str, row_axes: slice, ignored: Array | None = None) -> None:

@@ -5,19 +5,20 @@ import threading
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from autodispatch._dispatch.call import Call
-from autodispatch._dispatch.environment import Cache
 from autodispatch._dispatch.residency import Resident
 from autodispatch._dispatch.settings import current_settings
 from autodispatch._models import checks
 from autodispatch._models.batch import Layout, Rows, Shape, check_penalty
+from autodispatch._models.decisions import Prepared, decisions_for
 from autodispatch._models.layers import Layers
 from autodispatch._models.penalty import Penalty
 from autodispatch._routes import places
+from autodispatch._routes.cpu.shortcuts import Like
 from autodispatch._routes.places import Array, Place
 from autodispatch._routes.protocol import Route
 from autodispatch._spec.problem import Problem
@@ -49,19 +50,6 @@ class Writer:
         self._lock.release()
 
 
-class Prepared(NamedTuple):
-    """What a call needs, for arguments of shapes that have passed their checks once."""
-
-    call: Call
-    shape: Shape
-
-
-@lru_cache(maxsize=256)
-def _cache_for(structure: Structure, members: Shape) -> Cache:
-    """Shared, so that a short-lived model does not decide everything anew."""
-    return Cache()
-
-
 @lru_cache(maxsize=256)
 def _signature(structure: Structure, members: Shape) -> str:
     """What an optimizer's state fits. Saved files hold this text, so it must not change."""
@@ -85,7 +73,8 @@ class Network:
         self._constants = vector[..., structure.n_params :].copy()
         self._weights = Resident(self._vector(vector[..., : structure.n_params]))
         self._diverged: tuple[int, ...] = ()
-        self._prepared = _cache_for(structure, members)
+        self._prepared = decisions_for(structure, members)
+        self._shortcuts = self._prepared.shortcuts
         self._writer = Writer()
 
     @property
@@ -149,11 +138,13 @@ class Network:
             raise ValueError(f"cannot blend {source!r} into {self!r}; their structures must match")
         if checks.number(tau, "tau") > 1:
             raise ValueError(f"tau is a fraction from 0 to 1, not {tau}")
-        key = Blend, current_settings()
+        homes = (each._weights.home for each in (source, self))
+        home = next((place for place in homes if place is not None), None)
+        key = Blend, home, current_settings()
         if (call := self._prepared.get(key)) is None:
             task = Blend(structure.n_params, structure.n_weights, structure.dtype)
             problem = Problem(task, 0, prod(self._members), extents=(("tau", 1, 1),))
-            call = self._prepared.keep(key, Call(problem, None))
+            call = self._prepared.keep(key, Call(problem, home))
         with self._writer:
             old, other = self._weights, source._weights
 
@@ -181,35 +172,55 @@ class Network:
             prepared = self._prepared.keep(key, Prepared(Call(problem, place), shape))
         return prepared  # type: ignore[no-any-return]
 
+    def _shortcut(self, op: object, *arguments: Any) -> Any:
+        """The results, if a call like this has lately run on a kernel; otherwise None."""
+        return self._shortcuts.enter(op, current_settings(), self._weights.host, *arguments)
+
+    def _offer(self, prepared: Prepared, op: object, arguments: list[Any], *results: Any) -> None:
+        """Make `_shortcut(op, *arguments)` give such results. Its arrays are the operands."""
+        weights = Like((*self._members, self._n_weights), self._dtype)
+        self._prepared.offer(prepared, [op, current_settings(), weights, *arguments], results)
+
     def _forward(self, x: Any, out: Any, per_member: bool) -> Array:
         array = checks.floats(x, self._dtype, "x")
-        call, shape = self._prepare_map(Forward, array, per_member, self._structure.n_out)
+        if out is None and (done := self._shortcut(per_member, array, None)):
+            return done[0]
+        prepared = self._prepare_map(Forward, array, per_member, self._structure.n_out)
         if out is None:
-            out = y = places.result(shape, self._dtype, call.place)
-        else:
-            y = checks.out_array(out, shape, array, x)
-        call(self._weights, array, y)
+            y = places.result(prepared.shape, self._dtype, prepared.call.place)
+            prepared.call(self._weights, array, y)
+            self._offer(prepared, per_member, [array, None], y)
+            return y
+        prepared.call(self._weights, array, checks.out_array(out, prepared.shape, array, x))
+        self._offer(prepared, per_member, [array, Like(prepared.shape, self._dtype, True)], None)
         return out
 
     def _jacobian(self, x: Any, per_member: bool) -> Array:
         x, structure = checks.floats(x, self._dtype, "x"), self._structure
-        call, shape = self._prepare_map(Jacobian, x, per_member, structure.n_out, structure.n_in)
-        jacobian = places.result(shape, self._dtype, call.place)
-        call(self._weights, x, jacobian)
+        if done := self._shortcut(Jacobian, per_member, x):
+            return done[0]
+        prepared = self._prepare_map(Jacobian, x, per_member, structure.n_out, structure.n_in)
+        jacobian = places.result(prepared.shape, self._dtype, prepared.call.place)
+        prepared.call(self._weights, x, jacobian)
+        self._offer(prepared, Jacobian, [per_member, x], jacobian)
         return jacobian
 
     def _vjp(self, x: Any, cotangent: Any, wrt: str, per_member: bool) -> tuple[Array, Array]:
-        checks.one_of(wrt, "wrt", ("both", "x", "params"))
+        wrt = checks.one_of(wrt, "wrt", ("both", "x", "params"))
         x = checks.floats(x, self._dtype, "x")
         place = places.place_of(x)
         cotangent = places.move(checks.floats(cotangent, self._dtype, "cotangent"), place)
+        if done := self._shortcut(Vjp, wrt, per_member, x, cotangent):
+            return done  # type: ignore[no-any-return]
         key = wrt, x.shape, cotangent.shape, per_member, place, current_settings()
-        call, shape = self._prepared.get(key) or self._prepared.keep(
+        prepared = self._prepared.get(key) or self._prepared.keep(
             key, self._prepare_vjp(self._rows(x.shape, per_member), cotangent.shape, wrt, place)
         )
-        dx = None if wrt == "params" else places.result(shape, self._dtype, place)
+        dx = None if wrt == "params" else places.result(prepared.shape, self._dtype, place)
         dparams = None if wrt == "x" else places.result(self._params_shape, self._dtype, place)
-        call(self._weights, x, cotangent, *[each for each in (dx, dparams) if each is not None])
+        wanted = [each for each in (dx, dparams) if each is not None]
+        prepared.call(self._weights, x, cotangent, *wanted)
+        self._offer(prepared, Vjp, [wrt, per_member, x, cotangent], dx, dparams)
         return dx, dparams
 
     def _prepare_vjp(self, rows: Rows, cotangent: Shape, wrt: str, place: Place) -> Prepared:
@@ -241,26 +252,32 @@ class Network:
             self._prepared.keep(key, layout)
         return layout, layout.operands(x, y, weight, penalty)
 
-    def _objective_call(self, task: type[Evaluate], layout: Layout, place: Place) -> Call:
+    def _objective(self, task: type[Evaluate], layout: Layout, operands: list[Array]) -> Any:
+        """(loss,), or (loss, gradient)."""
+        place = places.place_of(operands[0])
         key = task, layout, place, current_settings()
-        if (call := self._prepared.get(key)) is None:
+        if (prepared := self._prepared.get(key)) is None:
             specific, members = task(self._structure, layout.objective), prod(self._members)
             problem = Problem(specific, layout.rows.count, members, extents=layout.extents)
-            call = self._prepared.keep(key, Call(problem, place))
-        return call  # type: ignore[no-any-return]
+            prepared = self._prepared.keep(key, Prepared(Call(problem, place)))
+        results = [places.result(self._members, checks.FLOAT64, place)]
+        if task is Gradient:
+            results.append(places.result(self._params_shape, self._dtype, place))
+        prepared.call(self._weights, *operands, *results)
+        if task is Gradient and not self._members and layout.takes_arrays_as_given:
+            # As Chain.value_and_grad passes them.
+            objective, given = layout.objective, layout.given_weight_shape
+            weight = None if given is None else Like(given, self._dtype)
+            penalty = [operands[-1], objective.penalised] if objective.penalised else []
+            arguments = [*operands[:2], weight, objective.loss, *penalty]
+            self._offer(prepared, Gradient, arguments, float, results[1])
+        return self._as_loss(results[0]), *results[1:]
 
     def _evaluate(self, layout: Layout, operands: list[Array]) -> Any:
-        call = self._objective_call(Evaluate, layout, places.place_of(operands[0]))
-        value = places.result(self._members, checks.FLOAT64, call.place)
-        call(self._weights, *operands, value)
-        return self._as_loss(value)
+        return self._objective(Evaluate, layout, operands)[0]
 
     def _differentiate(self, layout: Layout, operands: list[Array]) -> tuple[Any, Array]:
-        call = self._objective_call(Gradient, layout, places.place_of(operands[0]))
-        value = places.result(self._members, checks.FLOAT64, call.place)
-        gradient = places.result(self._params_shape, self._dtype, call.place)
-        call(self._weights, *operands, value, gradient)
-        return self._as_loss(value), gradient
+        return self._objective(Gradient, layout, operands)  # type: ignore[no-any-return]
 
     def _as_loss(self, value: Array) -> Any:
         return float(value) if type(value) is np.ndarray and not self._members else value

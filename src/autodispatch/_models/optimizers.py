@@ -247,7 +247,9 @@ class Parameters:
         self._writer = nullcontext()
 
     def write_back(self) -> None:
-        self._array[...] = self._weights.on(places.place_of(self._array))
+        place = places.place_of(self._array)
+        new = self._weights.on(place)
+        self._array[...] = new if place is None else places.deliver(new, place)
 
 
 class SGD(Optimizer):

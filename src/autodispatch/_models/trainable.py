@@ -51,7 +51,10 @@ class Trainable(Network):
         rule = Adam() if optimizer is None else check_optimizer(optimizer)
         structure = self._structure
         one_row = [()] if checks.whole(batch, "batch", 0) == 1 and weight is None else []
-        for rows in [(batch,), *one_row]:
+        for rows in [
+            (batch,),
+            *one_row,
+        ] * 2:  # Only a call that repeats gets a shortcut or a graph.
             x, y = (np.zeros((*rows, n), self._dtype) for n in (structure.n_in, structure.n_out))
             with untraced():
                 if op == "forward":

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Literal, Protocol
 
+from autodispatch._errors import RouteError
 from autodispatch._routes.machine import Machine
 from autodispatch._spec.problem import Problem
 
@@ -18,7 +19,7 @@ class Declined(Exception):
     """A route cannot run this problem. The message says why."""
 
 
-class Fault(Exception):
+class Fault(RouteError):
     """A GPU failed during a call, which may be made again on the CPU. The message says how."""
 
 

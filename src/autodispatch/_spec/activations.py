@@ -24,7 +24,7 @@ from autodispatch._spec.expr import (
 
 #: Not elementwise, so the chain's passes treat it apart.
 SOFTMAX = "softmax"
-_SOFTPLUS_LINEAR_FROM = 20
+SOFTPLUS_LINEAR_FROM = 20
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ ACTIVATIONS = {
     "tanh": Activation(lambda z, a: tanh(z), lambda z, y, a: 1 - y * y),
     "sigmoid": Activation(lambda z, a: sigmoid(z), lambda z, y, a: y * (1 - y)),
     "softplus": Activation(
-        lambda z, a: where(z > _SOFTPLUS_LINEAR_FROM, z, softplus(z)),
-        lambda z, y, a: where(y > _SOFTPLUS_LINEAR_FROM, 1, -expm1(-y)),
+        lambda z, a: where(z > SOFTPLUS_LINEAR_FROM, z, softplus(z)),
+        lambda z, y, a: where(y > SOFTPLUS_LINEAR_FROM, 1, -expm1(-y)),
     ),
     "silu": Activation(
         lambda z, a: z * sigmoid(z),

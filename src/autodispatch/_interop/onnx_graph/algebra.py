@@ -12,7 +12,7 @@ from autodispatch._interop.onnx_graph.identities import Mix, arguments, expand
 from autodispatch._interop.onnx_graph.lowering import activation, lower, then
 from autodispatch._interop.onnx_graph.sums import Steps, Sum, Term, equal, line, ratio, uniform
 from autodispatch._routes.places import Array
-from autodispatch._spec.activations import _SOFTPLUS_LINEAR_FROM, SOFTMAX
+from autodispatch._spec.activations import SOFTPLUS_LINEAR_FROM, SOFTMAX
 
 #: max(z, c) becomes relu(z - c) + c, whose rounding error grows with c.
 _LARGEST_BOUND = 10
@@ -241,6 +241,6 @@ def _is_softplus_tail(test: Sum, change: Sum) -> bool:
                 step, found = expand(test, edge) or {}, line(edge, z)
                 if step.keys() in ({"above"}, {"from"}) and found:
                     k, d = found
-                    if np.all(k > 0) and np.all(-d / k >= _SOFTPLUS_LINEAR_FROM * (1 - 1e-6)):
+                    if np.all(k > 0) and np.all(-d / k >= SOFTPLUS_LINEAR_FROM * (1 - 1e-6)):
                         return True
     return False

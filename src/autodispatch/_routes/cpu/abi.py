@@ -1,9 +1,13 @@
 """The tables of 64-bit words through which Python, the launcher, kernels and workers talk."""
 
 from enum import IntEnum
+from typing import Any
+
+import numpy as np
 
 CACHE_LINE = 64
 MOST_OPERANDS = 16
+MOST_AXES = 6
 
 
 class Header(IntEnum):
@@ -64,3 +68,53 @@ class Pool(IntEnum):
 
 WORDS_PER_WORKER = CACHE_LINE // 8
 PARKED, LOCK = 0, 1
+
+
+class Door(IntEnum):
+    """A kind of call that needs no Python. From SLOTS on: its arguments, then its results."""
+
+    PLAN = 0
+    ARRAY_TYPE = 1
+    NEW_ARRAY = 2
+    N_ARGUMENTS = 3
+    N_RESULTS = 4
+    SLOTS = 5
+
+
+class Slot(IntEnum):
+    KIND = 0
+    #: The object itself, or an array's dtype.
+    OBJECT = 1
+    N_BYTES = 2
+    N_AXES = 3
+    SHAPE = 4
+    SIZE = SHAPE + MOST_AXES
+
+
+class SlotKind(IntEnum):
+    SAME = 0
+    ARRAY = 1
+    OUT = 2
+    FLOAT = 3
+
+
+class ArrayWord(IntEnum):
+    """NumPy's PyArrayObject, whose layout is part of its stable ABI. N_AXES and FLAGS are ints."""
+
+    DATA = object.__basicsize__ // 8
+    N_AXES = DATA + 1
+    SHAPE = DATA + 2
+    DTYPE = DATA + 5
+    FLAGS = DATA + 6
+
+
+class ArrayFlag(IntEnum):
+    C_CONTIGUOUS = 0x1
+    ALIGNED = 0x100
+    WRITEABLE = 0x400
+
+
+class Words(np.ndarray[Any, Any]):
+    """A table for native code, which `keeps` alive whatever it holds the addresses of."""
+
+    keeps: object

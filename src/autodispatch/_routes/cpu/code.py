@@ -132,8 +132,7 @@ class Code:
         self.module = module
         self.function = ir.Function(module, ir.FunctionType(result, arguments), name)
         self.function.linkage = "external" if exported else "internal"
-        for attribute in ("noinline", "nounwind"):
-            self.function.attributes.add(attribute)
+        self.function.attributes.add("nounwind")
         self._entry = self.function.append_basic_block("entry")
         self.builder = ir.IRBuilder(self._entry)
         self.arguments: list[Any] = [
@@ -151,6 +150,12 @@ class Code:
         memory.align, memory.type = CACHE_LINE, ADDRESS
         self.builder.position_at_end(self.builder.block)
         return Pointer(self, memory, element)
+
+    def opaque(self, constant: Value) -> Value:
+        """A constant that LLVM will keep in a register, not load again on each trip of a loop."""
+        slot = self.stack(constant.type)
+        slot.store(constant)
+        return self.builder.load_atomic(slot.value, "monotonic", 8, typ=constant.type)
 
     def call(self, callee: Any, *arguments: Any, result: Type = VOID) -> Value:
         """Call a `Code`, a function by its name, or a `Pointer` to one."""
@@ -183,7 +188,7 @@ class Code:
             builder.position_at_end(rest)
 
         yield proceed_if
-        self._keep_rolled(builder.branch(head))
+        builder.branch(head)
         builder.position_at_end(after)
 
     @contextmanager
@@ -228,31 +233,13 @@ class Code:
         ):
             phi.add_incoming(first, before)
             phi.add_incoming(later, last)
-        self._keep_rolled(builder.cbranch(following < stop, head, after))
+        builder.cbranch(following < stop, head, after)
         builder.position_at_end(after)
         for position, first in enumerate([] if certain else initial):
             merged = builder.phi(first.type)
             merged.add_incoming(first, before)
             merged.add_incoming(values[position], last)
             values[position] = merged
-
-    def _keep_rolled(self, branch: Any) -> None:
-        """Our loops are already tiled and vectorised; LLVM would only spend time undoing that."""
-        module = self.module
-        hints = [
-            module.add_metadata(["llvm.loop.unroll.disable"]),
-            module.add_metadata(["llvm.loop.isvectorized", I32(1)]),
-        ]
-        # A loop's node must be its own first operand, which add_metadata cannot express.
-        loop = ir.MDValue(module, [], name=str(len(module.metadata)))
-        loop.operands = _Operands((loop, *hints))
-        branch.set_metadata("llvm.loop", loop)
-
-
-class _Operands(tuple[Any, ...]):
-    """Hashed by identity, as they contain the node that they belong to."""
-
-    __hash__ = object.__hash__
 
 
 class _Indirect:

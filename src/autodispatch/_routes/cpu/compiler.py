@@ -5,9 +5,11 @@ A process that finds all its kernels on disk never imports Numba.
 
 import hashlib
 import os
+import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -61,6 +63,23 @@ def _digest(folder: Path) -> str:
     return hashlib.sha256(sources).hexdigest()
 
 
+@contextmanager
+def _ctrl_c_postponed() -> Iterator[None]:
+    """LLVM hands over the object code in a ctypes callback, which would swallow the interrupt."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    received: list[tuple[Any, ...]] = []
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if received:
+        handler(*received[0])
+
+
 def _compile(define: Definer, prefix: str) -> bytes:
     """Object code for a Numba function that consists of one intrinsic, which emits our IR."""
     import numba
@@ -79,7 +98,14 @@ def _compile(define: Definer, prefix: str) -> bytes:
     function = numba.core.registry.CPUDispatcher(
         lambda: body(), targetoptions={"nopython": True, **options}
     )
-    function.compile(numba.void())
+    # The IR is already tiled and vectorised. Numba's optimising passes double the time to compile
+    # it and leave its speed as it was. Only the holder of Numba's lock reads their setting.
+    with numba.core.compiler_lock.global_compiler_lock, _ctrl_c_postponed():
+        level, numba.config.OPT = numba.config.OPT, type(numba.config.OPT)(0)
+        try:
+            function.compile(numba.void())
+        finally:
+            numba.config.OPT = level
     _, _, (object_code, _) = libraries[0].serialize_using_object_code()
     return bytes(object_code)
 

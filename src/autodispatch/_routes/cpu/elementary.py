@@ -6,6 +6,7 @@ are derived when a kernel is generated, by truncating a Chebyshev series.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from autodispatch._spec.expr import (
     equal,
     maximum,
     minimum,
+    nodes,
     where,
 )
 
@@ -110,8 +112,26 @@ def _expm1(x: Expr) -> Expr:
     return power * rest + (power - 1)
 
 
+@cache
+def _tanh_ratio(degree: int = 4, reach: float = 8.5) -> tuple[list[float], list[float]]:
+    """P and Q such that tanh x = x P(x^2) / Q(x^2), by iterated least squares on P - Q tanh(x) / x."""
+    x = reach * np.cos(np.pi / 2 * (np.arange(200) + 0.5) / 200)
+    ratio, powers = np.tanh(x) / x, np.vander(np.square(x / reach), degree + 1, increasing=True)
+    system, q = np.hstack([powers[:, 1:], -ratio[:, None] * powers[:, 1:]]), np.eye(degree + 1)[0]
+    for _ in range(8):
+        weight = 1 / (ratio * (powers @ q))
+        solution = np.linalg.lstsq(system * weight[:, None], (ratio - 1) * weight)[0]
+        p, q = (np.r_[1, half] for half in np.split(solution, 2))
+    scales = reach ** (-2.0 * np.arange(degree + 1))
+    return list(p * scales), list(q * scales)
+
+
 def _tanh(x: Expr) -> Expr:
-    """|tanh x| = -e / (e + 2) with e = expm1(-2|x|), in which an error in n ln 2 dies away."""
+    if x.dtype == "float32":
+        # Half the latency of the form below. It passes 1 soon after its reach, and is clipped.
+        square, (p, q) = minimum(x * x, 100), _tanh_ratio()
+        return maximum(minimum(x * _horner(square, p) / _horner(square, q), 1), -1)
+    # |tanh x| = -e / (e + 2) with e = expm1(-2|x|), in which an error in n ln 2 dies away.
     power, rest = _exp_parts(-2 * abs(x), 1)
     e = power * rest + (power - 1)
     return apply("copysign", e / (e + 2), x)
@@ -179,7 +199,7 @@ def _wave(x: Expr, phase: float) -> Expr:
 
 
 #: In terms of the other primitives, and of reinterpret, left_shift, copysign, libm_sin and libm_cos.
-EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
+_EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
     "expm1": _expm1,
     "tanh": _tanh,
@@ -190,3 +210,22 @@ EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
     "cos": lambda x: _wave(x, 0.5),
     "step": lambda x: where(x > 0, 1, x),
 }
+
+
+class Expander:
+    """Rewrites formulas without the functions above. Nodes that were shared stay shared."""
+
+    def __init__(self) -> None:
+        self._done: dict[Expr, Expr] = {}
+
+    def __call__(self, node: Expr) -> Expr:
+        if not isinstance(node, Apply):
+            return node
+        if node not in self._done:
+            args = tuple(map(self, node.args))
+            new = (
+                _EXPANSIONS[node.op](*args) if node.op in _EXPANSIONS else replace(node, args=args)
+            )
+            self._done.update({each: each for each in nodes([new])})
+            self._done[node] = new
+        return self._done[node]

@@ -8,10 +8,11 @@ from functools import partial
 from autodispatch._routes.census import is_slow
 from autodispatch._routes.cpu.abi import Frame, Header, OperandWord
 from autodispatch._routes.cpu.code import BIT, BYTE, I32, Index, Int, Pointer, Type, Value, word
+from autodispatch._routes.cpu.elementary import Expander
 from autodispatch._routes.cpu.geometry import Scratch
 from autodispatch._routes.cpu.printer import Printer
 from autodispatch._routes.cpu.simd import TYPES, Simd, is_vector
-from autodispatch._spec.expr import Apply, Expr, nodes
+from autodispatch._spec.expr import Apply, Constant, Expr, nodes
 from autodispatch._spec.problem import ITEMSIZE
 from autodispatch._spec.program import (
     BATCH,
@@ -87,6 +88,7 @@ class Emitter(ABC):
     def __init__(self, context: Context, layout: Scratch, scratch: Pointer) -> None:
         self.context, self.layout, self.scratch = context, layout, scratch.of(BYTE)
         self.simd, self.code, self.builder = context.simd, context.simd.code, context.simd.builder
+        self.expand = Expander()
         self.element = TYPES[context.program.dtype]
         self.first_row, self.n_rows = self.code.integer(0), self.code.integer(1)
         #: Where the slab's sums go.
@@ -150,14 +152,21 @@ class Emitter(ABC):
         aliases: dict[Expr, Tile] | None = None,
     ) -> Printer:
         renamed = aliases or {}
-        return Printer(self.simd, lambda leaf: self.load(renamed.get(leaf, leaf), spot), known)
+        return Printer(
+            self.simd, self.expand, lambda leaf: self.load(renamed.get(leaf, leaf), spot), known
+        )
 
     def per_row_values(
         self, statement: Map, spot: Spot, aliases: dict[Expr, Tile]
     ) -> dict[Expr, Value]:
         """The parts of the formulas that are the same for all features, ahead of their loop."""
         printer = self.printer(spot, aliases=aliases)
-        return {node: printer(node) for node in nodes(statement.formulas) if node.width == 1}
+        shared = [node for node in nodes(map(self.expand, statement.formulas)) if node.width == 1]
+        if statement.width > 1 and any(map(is_slow, nodes(statement.formulas))):
+            for node in shared:
+                if isinstance(node, Constant) and node.dtype.startswith("float") and node.value:
+                    printer.known[node] = self.simd.splat(self.code.opaque(printer(node)))
+        return {node: printer(node) for node in shared}
 
     def assign(self, statement: Map, printer: Printer, spot: Spot) -> list[Value]:
         """Do the assignments at one spot, and return the values that are to be reduced."""
@@ -202,6 +211,9 @@ class Emitter(ABC):
                 parts = [self.simd.splat(part) for part in parts]
             address = builder.add(builder.mul(parts[0], parts[1]), parts[2])
         return address
+
+    def begin_slab(self, n_rows: Int) -> None:  # noqa: B027
+        """Do whatever serves all the blocks of a slab of `n_rows`."""
 
     def end_slab(self) -> None:  # noqa: B027
         """Add to the gradient whatever has been held back."""

@@ -8,12 +8,26 @@ from autodispatch._routes.cpu.tiling import round_up
 from autodispatch._routes.machine import Vectors
 from autodispatch._spec.liveness import pack
 from autodispatch._spec.problem import ITEMSIZE
-from autodispatch._spec.program import Accumulate, Block, Matrix, Program, Tile, Write, walk
+from autodispatch._spec.program import (
+    Accumulate,
+    Block,
+    Matrix,
+    Product,
+    Program,
+    Tile,
+    Write,
+    walk,
+)
 
 #: A block holds this many bytes of each feature: 64 rows of float32.
 _BLOCK_BYTES = 256
 #: Single rows wait until there are this many, so that their gradients are one matrix product.
 QUEUE_ROWS = 32
+#: The last tile of a packed W repeats fewer columns than this.
+_MOST_OVERLAP = 16
+#: A tile of W is a few elements from each of its rows, which in a large W defeats the caches and
+#: the TLB. A slab with enough rows first copies such a W into the order in which it is read.
+_PACK_FROM_BYTES, PACK_FROM_ROWS = 128 << 10, 128
 
 
 @dataclass(frozen=True)
@@ -21,7 +35,7 @@ class Scratch:
     """Byte offsets for one block of statements.
 
     With lanes across rows, a tile is (width, `stride`), and `spare` holds a block's deltas by
-    row, or swallows masked writes. With lanes across features, a tile is one padded row, and
+    row, or swallows masked writes, and `packs` holds copies of large matrices. With lanes across features, a tile is one padded row, and
     `queues` holds the waiting sources and deltas of each matrix.
     """
 
@@ -31,6 +45,7 @@ class Scratch:
     tiles: dict[Tile, int]
     spare: int
     queues: dict[Matrix, tuple[int, int]]
+    packs: dict[Matrix, int]
     n_bytes: int
 
     def padded(self, width: int) -> int:
@@ -53,7 +68,12 @@ def _across_rows(block: Block, lanes: int, itemsize: int) -> Scratch:
         elif isinstance(statement, Write) and statement.mask is not None:
             spare = max(spare, statement.tile.width * ITEMSIZE[statement.tile.dtype])
     end = round_up(end, CACHE_LINE)
-    return Scratch(lanes, block_rows, stride, tiles, end, {}, round_up(end + spare, CACHE_LINE))
+    packs, n_bytes = {}, round_up(end + spare, CACHE_LINE)
+    for matrix in dict.fromkeys(s.matrix for s, _ in walk(block) if isinstance(s, Product)):
+        if matrix.n_in * matrix.n_out * itemsize >= _PACK_FROM_BYTES:
+            packs[matrix] = n_bytes
+            n_bytes += round_up(matrix.n_in * (matrix.n_out + _MOST_OVERLAP) * itemsize, CACHE_LINE)
+    return Scratch(lanes, block_rows, stride, tiles, end, {}, packs, n_bytes)
 
 
 def _across_features(block: Block, lanes: int, itemsize: int) -> Scratch:
@@ -69,7 +89,7 @@ def _across_features(block: Block, lanes: int, itemsize: int) -> Scratch:
             deltas = end + QUEUE_ROWS * _padded(matrix.n_in, lanes) * itemsize
             queues[matrix] = end, deltas
             end = deltas + QUEUE_ROWS * _padded(matrix.n_out, lanes) * itemsize
-    return Scratch(lanes, 1, 1, tiles, end, queues, end)
+    return Scratch(lanes, 1, 1, tiles, end, queues, {}, end)
 
 
 @dataclass(frozen=True)

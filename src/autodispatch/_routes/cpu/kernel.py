@@ -9,6 +9,7 @@ from autodispatch._routes.cpu.abi import Frame, Header
 from autodispatch._routes.cpu.across_features import AcrossFeatures
 from autodispatch._routes.cpu.across_rows import AcrossRows
 from autodispatch._routes.cpu.code import ADDRESS, BIT, BYTE, WORD, Code, Index, Int, Pointer
+from autodispatch._routes.cpu.elementary import Expander
 from autodispatch._routes.cpu.emitter import Context
 from autodispatch._routes.cpu.geometry import Geometry
 from autodispatch._routes.cpu.printer import Printer
@@ -41,10 +42,9 @@ class KernelWriter:
         with code.each(frame[Frame.FIRST], frame[Frame.STOP]) as iteration:
             frame[Frame.ITERATION] = iteration
             context = self._context(code, frame)
+            _leave_if_cancelled(context)
             if slab is not None:
                 self._run_slabs(context, slab)
-            with code.when((header + Header.CANCELLED).watch().differs(0)):
-                code.builder.ret_void()
             AcrossFeatures(context, self.geometry.finish, self._scratch(context, 0)).emit(
                 program.finish
             )
@@ -73,7 +73,7 @@ class KernelWriter:
 
     def _run_slabs(self, context: Context, slab: Code) -> None:
         program, simd, frame, header = self.program, context.simd, context.frame, context.header
-        code, printer = simd.code, Printer(simd, context.uniform)
+        code, printer = simd.code, Printer(simd, Expander(), context.uniform)
         frame[Frame.FIRST_ROW] = Int(code, printer(program.first_row))
         frame[Frame.N_ROWS] = Int(code, printer(program.n_rows))
         n_slabs, task = header[Header.SLABS], code.builder.bitcast(slab.function, ADDRESS)
@@ -92,7 +92,7 @@ class KernelWriter:
                 )
 
                 def add(start: Index, count: int) -> None:
-                    add_to(simd, whole + start, simd.load(part + start), count)
+                    add_to(simd, (whole + start, simd.load(part + start), count))
 
                 in_parts(code, program.gradient.width, simd.lanes, add)
         for position, total in enumerate(program.totals):
@@ -123,12 +123,19 @@ class KernelWriter:
             frame[Frame.FIRST_ROW] + (n_units * each // n_slabs * unit).at_most(n_rows)
             for each in (slab, slab + 1)
         )
+        emitter.begin_slab(stop - start)
         with code.each(start, stop, geometry.body.block_rows) as first_row:
+            _leave_if_cancelled(context)
             emitter.first_row = first_row
             emitter.n_rows = (stop - first_row).at_most(geometry.body.block_rows)
             emitter.emit(program.body)
-            with code.when((context.header + Header.CANCELLED).watch().differs(0)):
-                code.builder.ret_void()
         emitter.end_slab()
         code.builder.ret_void()
         return code
+
+
+def _leave_if_cancelled(context: Context) -> None:
+    """After Ctrl-C no one will look at the results."""
+    code = context.simd.code
+    with code.when((context.header + Header.CANCELLED).watch().differs(0)):
+        code.builder.ret_void()

@@ -1,4 +1,4 @@
-"""The code that all kernels share: the door from Python, and the pool of threads behind it."""
+"""The code that all kernels share: the launcher, and the pool of threads behind it."""
 
 import os
 from typing import Any
@@ -11,15 +11,15 @@ from autodispatch._routes.cpu.abi import (
     MOST_OPERANDS,
     PARKED,
     WORDS_PER_WORKER,
+    ArrayWord,
     Frame,
     Header,
     Pool,
 )
 from autodispatch._routes.cpu.code import ADDRESS, BYTE, I32, VOID, WORD, Code, Index, Int, Pointer
+from autodispatch._routes.cpu.door import define_enter
 from autodispatch._routes.machine import Target
 
-#: A NumPy array's data pointer follows the object's head, in every version of NumPy's ABI.
-_ARRAY_DATA = object.__basicsize__ // 8
 #: A call whose workspace fits in this takes it from the stack.
 _STACK_BYTES = 64 << 10
 #: A waiting thread offers its core to others after this many spins. A worker parks after
@@ -40,7 +40,7 @@ class NativeWriter:
         self.claim = self._define_claim()
         self.fork = self._define_fork()
         self._define_serve()
-        self._define_launch()
+        define_enter(module, f"{prefix}enter", self._define_launch())
 
     def _function(self, name: str, arguments: list[Any], result: Any = VOID) -> Code:
         return Code(self.module, self.prefix + name, arguments, result, exported=True)
@@ -161,7 +161,7 @@ class NativeWriter:
                     n_spins[0] = 0
         code.builder.unreachable()
 
-    def _define_launch(self) -> None:
+    def _define_launch(self) -> Code:
         """launch(header, args, n_args): a built-in Python function, by the METH_FASTCALL protocol.
 
         It trusts its arguments, which were checked when the plan was made for their shapes.
@@ -169,7 +169,7 @@ class NativeWriter:
         code = self._function("launch", [ADDRESS, ADDRESS, WORD], ADDRESS)
         builder, null = code.builder, ir.Constant(ADDRESS, None)
         plan, args, n_args = code.arguments
-        header = plan.follow(_ARRAY_DATA)
+        header = plan.follow(ArrayWord.DATA)
         with code.when(n_args.differs(header[Header.N_ARGUMENTS])):
             code.call("PyErr_BadArgument", result=I32)
             builder.ret(null)
@@ -177,7 +177,7 @@ class NativeWriter:
         frame[Frame.HEADER], frame[Frame.FIRST], frame[Frame.STOP] = header, 0, 1
         n_operands = header[Header.N_OPERANDS]
         with code.each(0, n_operands) as i:
-            frame[i + Frame.OPERANDS] = args.follow(i)[_ARRAY_DATA]
+            frame[i + Frame.OPERANDS] = args.follow(i)[ArrayWord.DATA]
         with code.each(n_operands, n_args) as i:
             number = code.call("PyLong_AsLongLong", args.follow(i), result=WORD)
             frame[i - n_operands + Frame.FIRST] = Int(code, number)
@@ -204,3 +204,4 @@ class NativeWriter:
             code.call("PyEval_RestoreThread", interpreter.follow(0))
         code.call("Py_IncRef", plan)
         builder.ret(plan.value)
+        return code

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from autodispatch._routes.cpu.code import Type, Value
-from autodispatch._routes.cpu.elementary import EXPANSIONS
+from autodispatch._routes.cpu.elementary import Expander
 from autodispatch._routes.cpu.simd import FUSABLE, TYPES, Simd, is_vector, suffix
 from autodispatch._spec.expr import Apply, Constant, Expr
 
@@ -36,12 +36,17 @@ class Printer:
     """Prints each node once. `leaf` loads whatever is neither a constant nor a primitive."""
 
     def __init__(
-        self, simd: Simd, leaf: Callable[[Expr], Value], known: dict[Expr, Value] | None = None
+        self,
+        simd: Simd,
+        expand: Expander,
+        leaf: Callable[[Expr], Value],
+        known: dict[Expr, Value] | None = None,
     ) -> None:
-        self.simd, self.builder, self.leaf = simd, simd.builder, leaf
+        self.simd, self.builder, self.expand, self.leaf = simd, simd.builder, expand, leaf
         self.known = dict(known or {})
 
-    def __call__(self, node: Expr) -> Value:
+    def __call__(self, formula: Expr) -> Value:
+        node = self.expand(formula)
         if node not in self.known:
             self.known[node] = self._print(node)
         return self.known[node]
@@ -51,8 +56,6 @@ class Printer:
             return TYPES[node.dtype](float(node.value) if _is_float(node) else int(node.value))
         if not isinstance(node, Apply):
             return self.leaf(node)
-        if node.op in EXPANSIONS:
-            return self(EXPANSIONS[node.op](*node.args))
         args = [self(arg) for arg in node.args]
         kind = TYPES[node.dtype]
         if any(map(is_vector, args)):

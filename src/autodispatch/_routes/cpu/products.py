@@ -15,7 +15,7 @@ class Strided:
 
     origin: Pointer
     row_step: int
-    column_step: int = 1
+    column_step: Index = 1
 
     def at(self, i: Index = 0, k: Index = 0) -> "Strided":
         origin = self.origin + i * self.row_step + k * self.column_step
@@ -46,17 +46,21 @@ def outer_tile(
     initial: list[list[Value]],
     counts: Sequence[int | None],
     ones_row: int | None = None,
+    upcoming: Strided | None = None,
 ) -> list[list[Value]]:
     """C = initial + A B, as C[i] += broadcast(A[i, k]) * B[k] for k in range(depth).
 
     Each row of C is a list of vectors, of which B has `counts` lanes each. A's row `ones_row` is
     all ones and not in memory. A tile too small to hide an FMA's latency keeps partial sums.
+    Row k of `upcoming` is prefetched meanwhile.
     """
     n_rows, n_vectors, element = len(initial), len(counts), b.origin.element
     size = n_rows * n_vectors
 
     def add_term(k: Index, sums: list[Value]) -> list[Value]:
         column, row = a.at(k=k), b.at(k).origin
+        if upcoming is not None:
+            simd.prefetch(upcoming.at(k).origin)
         vectors = [simd.load(row + j * simd.lanes, count) for j, count in enumerate(counts)]
         for i in range(n_rows):
             factor = simd.splat(element(1) if i == ones_row else column.at(i).origin.load())
@@ -124,8 +128,11 @@ def over_gradient_rows(
         emit(n_rows - last, last, last - 1)
 
 
-def add_to(simd: Simd, at: Pointer, value: Value, count: int) -> None:
-    simd.store(at, simd.add(simd.load(at, count), value), count)
+def add_to(simd: Simd, *additions: tuple[Pointer, Value, int]) -> None:
+    """Add (where, a vector, its lanes). Loads go first: one that overlaps a masked store stalls."""
+    totals = [simd.add(simd.load(at, count), value) for at, value, count in additions]
+    for (at, _, count), total in zip(additions, totals, strict=True):
+        simd.store(at, total, count)
 
 
 def accumulate_outer(
@@ -146,9 +153,12 @@ def accumulate_outer(
             whole = [None] * len(counts)
             sums = outer_tile(simd, source.at(i), delta.at(k=j), n_rows, zeros, whole, ones_row)
             corner = target.at(i, j)
-            for row, vectors in enumerate(sums):
-                for column, (value, count) in enumerate(zip(vectors, counts, strict=True)):
-                    add_to(simd, corner.at(row, column * lanes).origin, value, count)
+            additions = [
+                (corner.at(row, column * lanes).origin, value, count)
+                for row, vectors in enumerate(sums)
+                for column, (value, count) in enumerate(zip(vectors, counts, strict=True))
+            ]
+            add_to(simd, *additions)
 
         over_gradient_rows(simd.code, matrix, tile_rows, tile)
 
@@ -163,6 +173,6 @@ def accumulate_dots(
 
     def tile(i: Index, height: int, ones_row: int | None) -> None:
         sums = dot_tile(simd, source.at(i), height, delta, n_out, n_rows, ones_row)
-        add_to(simd, gradient + matrix.start + i * n_out, sums, height * n_out)
+        add_to(simd, (gradient + matrix.start + i * n_out, sums, height * n_out))
 
     over_gradient_rows(simd.code, matrix, simd.lanes // n_out, tile)

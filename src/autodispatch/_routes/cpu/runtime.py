@@ -6,29 +6,39 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from autodispatch._routes.cpu import compiler
-from autodispatch._routes.cpu.abi import CACHE_LINE, LOCK, WORDS_PER_WORKER, Header, Pool
+from autodispatch._routes.cpu.abi import CACHE_LINE, LOCK, WORDS_PER_WORKER, Header, Pool, Words
 from autodispatch._routes.machine import MOST_THREADS, target
 from autodispatch._routes.protocol import Plan
 
 _METH_FASTCALL = 0x80
+#: The place of PyArray_NewFromDescr in NumPy's table of C functions.
+_NEW_FROM_DESCR = 94
 _SECONDS_BETWEEN_SIGNAL_CHECKS = 0.05
 _WORD, _ADDRESS, _OBJECT = ctypes.c_int64, ctypes.c_void_p, ctypes.py_object
 _PYTHON_SYMBOLS = (
+    "Py_DecRef",
     "Py_IncRef",
     "PyErr_BadArgument",
     "PyErr_NoMemory",
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
+    "PyFloat_FromDouble",
+    "PyList_GetItem",
+    "PyList_Size",
     "PyLong_AsLongLong",
     "PyMem_RawFree",
     "PyMem_RawMalloc",
     "PyThread_acquire_lock",
     "PyThread_release_lock",
+    "PyTuple_GetItem",
+    "PyTuple_New",
+    "PyTuple_SetItem",
 )
 
 
@@ -46,12 +56,6 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
-class _Words(np.ndarray[Any, Any]):
-    """A plan's header, which keeps its kernel loaded."""
-
-    library: compiler.Library
-
-
 class Runtime:
     def __init__(self) -> None:
         for name in _PYTHON_SYMBOLS:
@@ -63,6 +67,10 @@ class Runtime:
         self._serve = ctypes.CFUNCTYPE(None, _ADDRESS, _WORD)(library.address("serve"))
         self._fork = library.address("fork")
         self._launch = _MethodDefinition(b"kernel", library.address("launch"), _METH_FASTCALL, None)
+        self._enter = _MethodDefinition(b"enter", library.address("enter"), _METH_FASTCALL, None)
+        numpy_api = import_module("numpy._core._multiarray_umath")._ARRAY_API
+        functions = _python("PyCapsule_GetPointer", ctypes.POINTER(_ADDRESS), _OBJECT, _ADDRESS)
+        self.new_array: int = functions(numpy_api, None)[_NEW_FROM_DESCR]
         self._new_function = _python("PyCFunction_NewEx", _OBJECT, _ADDRESS, _OBJECT, _ADDRESS)
         self._new_pool()
         if hasattr(os, "register_at_fork"):
@@ -92,8 +100,8 @@ class Runtime:
 
     def plan(self, library: compiler.Library, words: list[int], interruptible: bool) -> Plan:
         """The callable for a kernel and a header, whose addresses are filled in here."""
-        header = np.array(words, np.int64).view(_Words)
-        header.library = library
+        header = np.array(words, np.int64).view(Words)
+        header.keeps = library
         header[Header.KERNEL], header[Header.FORK] = library.address("kernel"), self._fork
         header[Header.POOL] = ctypes.addressof(self._pool)
         self._start_workers(max(words[Header.MEMBER_THREADS], words[Header.SLAB_THREADS]))
@@ -101,10 +109,14 @@ class Runtime:
             return lambda *args: self._run_interruptibly(header, args)
         return self._function(header)
 
-    def _function(self, header: _Words) -> Plan:
+    def entrance(self, doors: list[Words]) -> Plan:
+        """The callable that goes through whichever of the doors now in the list fits."""
+        return self._new_function(ctypes.addressof(self._enter), (None, doors), None)  # type: ignore[no-any-return]
+
+    def _function(self, header: Words) -> Plan:
         return self._new_function(ctypes.addressof(self._launch), header, None)  # type: ignore[no-any-return]
 
-    def _run_interruptibly(self, shared: _Words, args: tuple[Any, ...]) -> None:
+    def _run_interruptibly(self, shared: Words, args: tuple[Any, ...]) -> None:
         """Run the kernel on another thread, so that this one can take Ctrl-C and call it off."""
         from concurrent.futures import ThreadPoolExecutor, wait
 

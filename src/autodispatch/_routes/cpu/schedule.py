@@ -63,6 +63,10 @@ def schedule(problem: Problem, machine: Machine, threads: int) -> Schedule:
     row_cost = _row_cost(program, machine.vectors)
     # Alone, a row runs at about a quarter of the speed that it has in a full vector of rows.
     layout = geometry(program, machine.vectors, across_rows=rows > max(1, lanes // 4 - 1))
+    if layout.body.packs:
+        threads = min(threads, machine.workspace_bytes // layout.scratch_bytes)
+        if not threads:
+            raise Declined(f"its {layout.scratch_bytes:,} bytes of scratch exceed the workspace")
     n_units = max(1, ceil(rows / layout.row_unit))
     n_params = 0 if program.gradient is None else program.gradient.width
     body_cost = n_units * row_cost * (lanes if layout.across_rows else 4)
@@ -80,7 +84,11 @@ def schedule(problem: Problem, machine: Machine, threads: int) -> Schedule:
     else:
         member_threads = 1
     slabs = slab_threads
-    if slabs > 1 and _SLABS_PER_THREAD * slabs**2 * slab_cost < _CHEAP * body_cost:
+    if (
+        slabs > 1
+        and not layout.body.packs
+        and _SLABS_PER_THREAD * slabs**2 * slab_cost < _CHEAP * body_cost
+    ):
         slabs = min(n_units, _SLABS_PER_THREAD * slabs)
     if n_params:
         affordable = machine.workspace_bytes // (member_threads * layout.sums_bytes)

@@ -92,6 +92,10 @@ class Simd:
         else:
             at.store(self.shuffle(value, value, list(range(count))))
 
+    def prefetch(self, at: Pointer) -> None:
+        read, second_level, data = I32(0), I32(2), I32(1)
+        self.code.call("llvm.prefetch.p0", at, read, second_level, data)
+
     def add(self, a: Value, b: Value) -> Value:
         return self.builder.fadd(a, b, flags=FUSABLE)
 

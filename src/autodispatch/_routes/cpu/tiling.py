@@ -22,6 +22,11 @@ def most_rows(n_vectors: int, n_registers: int) -> int:
     return (n_registers - n_vectors - 2) // n_vectors
 
 
+def tile_height(width: int, n_registers: int) -> int:
+    """Features in a tile of a forward or backward product."""
+    return even_part(width, most_rows(PANEL, n_registers))
+
+
 def gradient_tile(n_rows: int, n_vectors: int, n_registers: int) -> tuple[int, int]:
     """(rows, vectors) of the tile that covers a gradient of this size in the fewest cycles."""
 

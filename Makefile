@@ -1,0 +1,45 @@
+# Each target makes the virtual environment and installs what it needs.
+PYTHON ?= python3
+VENV ?= .venv
+# The extra that `make test-gpu` installs: cuda12 or cuda13.
+CUDA ?= cuda13
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench sweep test-gpu
+
+demo: $(VENV)/has-base
+	$(BIN)/autodispatch calibrate --budget 20 --chain 64-100-10:relu
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/has-dev $(VENV)/has-stand-in
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A pinned OpenBLAS kernel would make NumPy look slower than it is.
+MEASURE = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python
+
+bench: $(VENV)/has-bench
+	$(MEASURE) benchmarks/run.py $(JOBS)
+
+sweep: $(VENV)/has-bench
+	$(MEASURE) benchmarks/sweep.py
+
+# In an environment of its own, as the stand-in's CuPy cannot share one with another build.
+test-gpu:
+	$(MAKE) VENV=$(VENV)-gpu $(VENV)-gpu/has-dev $(VENV)-gpu/has-$(CUDA)
+	$(VENV)-gpu/bin/pytest -q tests/gpu/checks/check_device.py tests/gpu/checks/check_programs.py
+	$(VENV)-gpu/bin/pytest -q -m routed --routes cupy-fused,cupy
+
+$(VENV)/has-base: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/has-%: $(VENV)/has-base
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@

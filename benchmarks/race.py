@@ -1,0 +1,37 @@
+"""Times several ways to do one job, in turns, so that a drifting machine treats them alike."""
+
+import time
+
+import numpy as np
+
+TURN_SECONDS = 0.02
+#: Long enough for the last runner's spinning threads to go to sleep.
+PAUSE_SECONDS = 0.03
+
+
+def seconds_per_call(run, n_calls):
+    start = time.perf_counter()
+    for _ in range(n_calls):
+        run()
+    return (time.perf_counter() - start) / n_calls
+
+
+def race(runs, seconds=3.0):
+    """The best turn of each, in seconds per call. Compiling happens before the first turn."""
+    n_calls = {}
+    for name, run in runs.items():
+        seconds_per_call(run, 2)
+        n_calls[name] = max(1, int(TURN_SECONDS / seconds_per_call(run, 1)))
+    turns, deadline = [], time.perf_counter() + seconds
+    while len(turns) < 3 or time.perf_counter() < deadline:
+        turns.append([])
+        for name, run in runs.items():
+            time.sleep(PAUSE_SECONDS)
+            run()
+            turns[-1].append(seconds_per_call(run, n_calls[name]))
+    return dict(zip(runs, np.min(turns, axis=0), strict=True))
+
+
+def show(seconds):
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * scale:.3g} {unit}"

@@ -1,0 +1,51 @@
+"""Run the benchmarks: `python benchmarks/run.py [NAME ...]`, by default all of them."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+
+import latency
+import startup
+from compare import compare
+from jobs import JOBS, ODD_JOBS
+from race import show
+from runners import ours
+
+SECONDS_PER_JOB = 4
+
+
+def run_job(job):
+    unpenalised = {"without L2": ours.gradient(replace(job, l2=0)).run} if job.l2 else {}
+    result = compare(job, SECONDS_PER_JOB, unpenalised)
+    seconds = result.seconds["autodispatch"]
+    speed = f", {job.flops / seconds / 1e9:.1f} GFLOP/s" if job.flops else ""
+    verdict = "met" if result.ratio >= job.target else "MISSED"
+    yield f"{result.ratio:.2f}x {result.peer} (target {job.target:g}x, {verdict})"
+    yield f"{show(seconds)} on {result.route}{speed}"
+    yield ", ".join(f"{name} {show(t)}" for name, t in list(result.seconds.items())[1:])
+    if job.l2:
+        yield f"with L2 / without: {seconds / result.seconds['without L2']:.2f} (at most 1.1)"
+    if result.errors:
+        yield "error: " + ", ".join(f"{name} {error:.1e}" for name, error in result.errors.items())
+
+
+def run_estimator():
+    import estimator
+
+    yield str(estimator.measure())
+
+
+BENCHMARKS = {
+    **{name: partial(run_job, job) for name, job in {**JOBS, **ODD_JOBS}.items()},
+    "estimator": run_estimator,
+    "latency": latency.one_row,
+    "denormals": latency.long_training,
+    "startup": startup.measure,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+        sys.exit(f"no benchmark named {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
+    for name in sys.argv[1:] or BENCHMARKS:
+        for position, line in enumerate(BENCHMARKS[name]()):
+            print(f"{'' if position else name:<14}{line}", flush=True)

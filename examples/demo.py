@@ -1,0 +1,29 @@
+"""Train a classifier on scikit-learn's digits, then watch its route change with the batch."""
+
+import timeit
+
+import numpy as np
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+
+import autodispatch as ad
+
+x, y = load_digits(return_X_y=True)
+x, x_test, y, y_test = train_test_split((x / 16).astype("float32"), y, random_state=0)
+net = ad.mlp([64, 100, 10], "relu", seed=0)
+with ad.trace() as calls:
+    history = net.fit(x, y, loss="cross_entropy", epochs=100, seed=0)
+accuracy = np.mean(net(x_test).argmax(axis=1) == y_test)
+print(f"Fitted on {calls[0].route}: loss {history.loss[0]:.3f} -> {history.loss[-1]:.3f}")
+print(f"Held-out accuracy {accuracy:.1%}\n")
+
+print(f"{'rows':>9}  {'route':<14}{'predicted':>14}{'measured':>14}")
+for rows in 10 ** np.arange(7):
+    batch, decision = np.resize(x, (rows, 64)), ad.explain(net, rows)
+    predicted = decision.predicted[decision.route]
+    net(batch)
+    n_calls = max(1, int(0.01 / predicted))
+    measured = min(timeit.repeat(lambda batch=batch: net(batch), number=n_calls)) / n_calls
+    print(
+        f"{rows:>9,}  {decision.route:<14}{predicted * 1e6:>11,.1f} us{measured * 1e6:>11,.1f} us"
+    )

@@ -1,0 +1,60 @@
+"""What has been checked and decided for the models of one structure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from autodispatch._dispatch.call import Call
+from autodispatch._dispatch.environment import Cache
+from autodispatch._routes.cpu.shortcuts import Like, Shortcuts, table
+from autodispatch._spec.structure import Structure
+
+
+@dataclass
+class Prepared:
+    """What a call needs, for arguments of shapes that have passed their checks once."""
+
+    call: Call
+    shape: tuple[int, ...] = ()
+    #: None until the call first runs, as a shape that never returns is not worth a shortcut.
+    doors: dict[object, Any] | None = None
+
+
+class Decisions(Cache):
+    """Calls by their shapes, and native shortcuts for the latest. Both last until a refresh."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shortcuts = Shortcuts()
+
+    def clear(self) -> None:
+        super().clear()
+        self.shortcuts.clear()
+
+    def offer(self, prepared: Prepared, arguments: Sequence[Any], results: Sequence[Any]) -> None:
+        """Let later calls like this one, which has just run, skip Python.
+
+        Arrays stand for any of their shape and dtype; `float` for a loss.
+        """
+        if prepared.doors is None or prepared.call.direct is None:
+            prepared.doors = {}
+            return
+        described = [*map(_describe, arguments)]
+        key = tuple(each if isinstance(each, Like) else id(each) for each in described)
+        if key not in prepared.doors:
+            prepared.doors[key] = table(prepared.call.direct, described, [*map(_describe, results)])
+        if (door := prepared.doors.get(key)) is not None:
+            self.shortcuts.open(door)
+
+
+def _describe(item: Any) -> object:
+    return Like(item.shape, item.dtype) if isinstance(item, np.ndarray) else item
+
+
+@lru_cache(maxsize=256)
+def decisions_for(structure: Structure, members: tuple[int, ...]) -> Decisions:
+    """Shared, so that a short-lived model does not decide everything anew."""
+    return Decisions()

@@ -1,0 +1,155 @@
+"""The native entry of the hottest calls: match the arguments, allocate the results, launch.
+
+In Python those checks and allocations cost several times what a small kernel does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from autodispatch._routes.cpu.abi import (
+    MOST_OPERANDS,
+    ArrayFlag,
+    ArrayWord,
+    Door,
+    Slot,
+    SlotKind,
+)
+from autodispatch._routes.cpu.code import ADDRESS, BIT, I32, WORD, Code, Int, Pointer, Value
+from autodispatch._routes.cpu.simd import TYPES
+
+_TYPE = ArrayWord.DATA - 1
+_PLAIN = ArrayFlag.C_CONTIGUOUS | ArrayFlag.ALIGNED
+
+
+def define_enter(module: Any, name: str, launch: Code) -> None:
+    """enter(doors, args, n_args): a built-in function, by the METH_FASTCALL protocol.
+
+    `doors` is a tuple of None and a list of tables. It goes through the first whose slots the
+    arguments fit, and returns None, having done nothing, if there is none.
+    """
+    fits, go_through = _define_fits(module), _define_go_through(module, launch)
+    code = Code(module, name, [ADDRESS, ADDRESS, WORD], ADDRESS, exported=True)
+    bound, args, n_args = code.arguments
+    tables = _object(code, "PyTuple_GetItem", bound, 1)
+    with code.each(0, Int(code, code.call("PyList_Size", tables, result=WORD))) as index:
+        table = _object(code, "PyList_GetItem", tables, index)
+        door = table.follow(ArrayWord.DATA)
+        with (
+            code.when(n_args.equals(door[Door.N_ARGUMENTS])),
+            code.when(code.call(fits, door, args)),
+        ):
+            code.call("Py_IncRef", table)  # Another thread may drop it while the kernel runs.
+            result = code.call(go_through, door, args)
+            code.call("Py_DecRef", table)
+            code.builder.ret(result)
+    none = _object(code, "PyTuple_GetItem", bound, 0)
+    code.call("Py_IncRef", none)
+    code.builder.ret(none.value)
+
+
+def _object(code: Code, function: str | Pointer, *arguments: Any) -> Pointer:
+    return Pointer(code, code.call(function, *arguments, result=ADDRESS), WORD)
+
+
+def _slot(door: Pointer, index: Int) -> Pointer:
+    return door + Door.SLOTS + index * Slot.SIZE
+
+
+def _c_int(array: Pointer, word: int) -> Int:
+    return Int(array.code, array.code.builder.zext((array + word).load(I32), WORD))
+
+
+def _define_fits(module: Any) -> Code:
+    code = Code(module, "fits", [ADDRESS, ADDRESS], BIT)
+    door, args = code.arguments
+
+    def require(condition: Value) -> None:
+        with code.when(code.builder.not_(condition)):
+            code.builder.ret(BIT(0))
+
+    with code.each(0, door[Door.N_ARGUMENTS]) as i:
+        slot, given = _slot(door, i), args.follow(i)
+        with code.when(slot[Slot.KIND].equals(SlotKind.SAME)):
+            require(given.address.equals(slot[Slot.OBJECT]))
+        with code.when(slot[Slot.KIND].differs(SlotKind.SAME)):
+            require(given[_TYPE].equals(door[Door.ARRAY_TYPE]))
+            require(given[ArrayWord.DTYPE].equals(slot[Slot.OBJECT]))
+            require((_c_int(given, ArrayWord.FLAGS) & _PLAIN).equals(_PLAIN))
+            require(_c_int(given, ArrayWord.N_AXES).equals(slot[Slot.N_AXES]))
+            with code.each(0, slot[Slot.N_AXES]) as axis:
+                require(given.follow(ArrayWord.SHAPE)[axis].equals(slot[axis + Slot.SHAPE]))
+        with code.when(slot[Slot.KIND].equals(SlotKind.OUT)):
+            require((_c_int(given, ArrayWord.FLAGS) & ArrayFlag.WRITEABLE).differs(0))
+            _require_apart(code, door, args, i, require)
+    code.builder.ret(BIT(1))
+    return code
+
+
+def _require_apart(
+    code: Code, door: Pointer, args: Pointer, index: Int, require: Callable[[Value], None]
+) -> None:
+    """That argument `index` overlaps no array before it."""
+
+    def span(i: Int) -> tuple[Int, Int]:
+        start = args.follow(i)[ArrayWord.DATA]
+        return start, start + _slot(door, i)[Slot.N_BYTES]
+
+    with code.each(0, index) as i, code.when(_slot(door, i)[Slot.KIND].differs(SlotKind.SAME)):
+        (start, stop), (other_start, other_stop) = span(index), span(i)
+        require(code.builder.or_(stop <= other_start, other_stop <= start))
+
+
+def _define_go_through(module: Any, launch: Code) -> Code:
+    """The plan's operands are the arrays among the arguments, and then those among the results."""
+    code = Code(module, "go_through", [ADDRESS, ADDRESS], ADDRESS)
+    door, args = code.arguments
+    n_args, n_results = door[Door.N_ARGUMENTS], door[Door.N_RESULTS]
+    operands, count = code.stack(WORD, MOST_OPERANDS), code.stack(WORD)
+    count[0] = 0
+
+    def add_operand(array: Pointer) -> None:
+        operands[count[0]] = array
+        count[0] += 1
+
+    with code.each(0, n_args) as i, code.when(_slot(door, i)[Slot.KIND].differs(SlotKind.SAME)):
+        add_operand(args.follow(i))
+
+    results = _object(code, "PyTuple_New", n_results)
+
+    def check(made: Pointer) -> Pointer:
+        with code.when(made.address.equals(0)):
+            code.call("Py_DecRef", results)
+            code.builder.ret(made.value)
+        return made
+
+    def keep(index: Int, result: Pointer) -> None:
+        code.call("PyTuple_SetItem", results, index, result, result=I32)
+
+    check(results)
+    # The launcher reads only an array's data pointer, so a number needs no more of one than that.
+    number, holder = code.stack(TYPES["float64"]), code.stack(WORD, ArrayWord.DATA + 1)
+    holder[ArrayWord.DATA] = number
+    with code.each(0, n_results) as i:
+        slot = _slot(door, n_args + i)
+        kind, made_of = slot[Slot.KIND], slot.follow(Slot.OBJECT)
+        code.call("Py_IncRef", made_of)  # The tuple, or the new array, takes this reference.
+        with code.when(kind.differs(SlotKind.ARRAY)):
+            keep(i, made_of)
+        with code.when(kind.equals(SlotKind.FLOAT)):
+            add_operand(holder)
+        with code.when(kind.equals(SlotKind.ARRAY)):
+            n_axes, null = code.builder.trunc(slot[Slot.N_AXES].value, I32), ADDRESS(None)
+            arguments = door.follow(Door.ARRAY_TYPE), made_of, n_axes, slot + Slot.SHAPE
+            new = door.follow(Door.NEW_ARRAY)
+            array = check(_object(code, new, *arguments, null, null, I32(0), null))
+            keep(i, array)
+            add_operand(array)
+
+    code.call("Py_DecRef", check(_object(code, launch, door.follow(Door.PLAN), operands, count[0])))
+    with (
+        code.each(0, n_results) as i,
+        code.when(_slot(door, n_args + i)[Slot.KIND].equals(SlotKind.FLOAT)),
+    ):
+        keep(i, check(_object(code, "PyFloat_FromDouble", number.load())))
+    code.builder.ret(results.value)
+    return code

@@ -53,8 +53,8 @@ def buffer(shape: tuple[int, ...], dtype: np.dtype[Any], place: Place) -> Array:
     if place is not None:
         return _gpu().buffer(shape, dtype, place)
     raw = np.empty(prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
-    offset = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % _CACHE_LINE
-    return np.ndarray(shape, dtype, raw, offset)  # type: ignore[arg-type]
+    offset = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % _CACHE_LINE
+    return np.ndarray(shape, dtype, raw, offset)
 
 
 def copy_into(target: Array, source: Array) -> None:

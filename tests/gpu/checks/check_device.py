@@ -179,9 +179,20 @@ def test_large_host_batches_whole_and_in_windows(gpu_route, workspace, n_bytes):
         assert_close(ensemble.params[i], twin.params - 0.1 * grad, "float32")
 
 
-def test_an_ode_on_gpu_input(gpu_route):
+def test_a_step_with_too_many_members_for_the_mailbox(fused, monkeypatch):
+    monkeypatch.setattr("autodispatch._routes.cuda.fused.MAILBOX_BYTES", 0)
+    ensemble, (x, y) = ad.Ensemble([network(0), network(1)]), batch(21)
+    twin = ensemble.copy()
+    ensemble.fit(x, y, optimizer=ad.SGD(0.1), epochs=3)
+    with ad.use("numpy"):
+        twin.fit(x, y, optimizer=ad.SGD(0.1), epochs=3)
+    assert_close(ensemble.params, twin.params, "float32")
+
+
+def test_an_ode_on_gpu_input_whose_clocks_pass_through_in_windows(gpu_route, workspace):
+    workspace(1 << 20)
     net = ad.Chain(ad.Dense(1, 1, bias=False), dtype="float64")
     net.params = [-0.5]
-    u0, ts = np.array([[1.0], [2.0]]), np.array([0, 0.5, 1])
-    solution = ad.NeuralODE(net, rtol=1e-8, atol=1e-10)(cp.asarray(u0), cp.asarray(ts))
+    u0, ts = np.linspace(1, 2, 17_000)[:, None], np.array([0, 0.05, 0.1])
+    solution = ad.NeuralODE(net, rtol=1e-6)(cp.asarray(u0), cp.asarray(ts))
     np.testing.assert_allclose(host(solution), np.exp(-0.5 * ts)[:, None, None] * u0, rtol=1e-6)

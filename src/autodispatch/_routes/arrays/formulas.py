@@ -31,6 +31,13 @@ def _cast(dtype: str, x: Array, out: Array = None) -> Array:
     return x.astype(dtype)
 
 
+def _against_row(ufunc: np.ufunc, row: Array, x: Array, _: Array, out: Array = None) -> Array:
+    return ufunc(x, row, out=out)
+
+
+#: NumPy 2.4's maximum and minimum do not vectorise against a scalar. Against a row of it they took
+#: 0.76 of the time at this width and 0.48 at 128, but 3 times as long at 4 (float32, Skylake).
+_LEAST_ROW_WIDTH = 32
 _NOT_UFUNCS: dict[str, Callable[..., Array]] = {"erfc": _erfc, "step": _step, "where": _where}
 
 
@@ -88,4 +95,8 @@ def _holds(out: Array, args: list[Array]) -> bool:
 def _function(node: Apply) -> Callable[..., Array]:
     if node.op == "cast":
         return partial(_cast, node.dtype)
+    is_bound = node.op in ("maximum", "minimum") and node.width >= _LEAST_ROW_WIDTH
+    if is_bound and isinstance(bound := node.args[1], Constant):
+        row = np.full(node.width, bound.value, node.dtype)
+        return partial(_against_row, getattr(np, node.op), row)
     return _NOT_UFUNCS.get(node.op) or getattr(np, node.op)

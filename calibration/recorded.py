@@ -5,14 +5,13 @@ from pathlib import Path
 
 import autodispatch as ad
 from autodispatch._calibrate import verification
-from autodispatch._dispatch.cost import CostModel
 from autodispatch._dispatch.environment import Environment
 from autodispatch._dispatch.fitting import fit_model
 
 N_FOLDS = 8
 
 
-def outcomes(profile: ad.Profile, *, calibrated: bool) -> list[verification.Outcome]:
+def outcomes(profile: ad.Profile) -> list[verification.Outcome]:
     """Of the calls that every CPU route was timed on. GPU timings leave out the copies."""
     machine, routes = profile.fingerprint.machine, {"numba", "numba-threads", "numpy"}
     on_cpu = [each for each in profile.measurements if each.route in routes]
@@ -25,7 +24,7 @@ def outcomes(profile: ad.Profile, *, calibrated: bool) -> list[verification.Outc
     for fold in range(N_FOLDS):
         left_out = chains[fold::N_FOLDS]
         seen = [each for each in on_cpu if each.widths not in left_out]
-        environment = Environment(machine, fit_model(seen, machine) if calibrated else CostModel())
+        environment = Environment(machine, fit_model(seen, machine))
         cases = (case for case in whole if case.widths in left_out)
         found += [verification.outcome(case, measured[case], environment) for case in cases]
     return found
@@ -33,10 +32,10 @@ def outcomes(profile: ad.Profile, *, calibrated: bool) -> list[verification.Outc
 
 def report(path: Path) -> None:
     profile = ad.Profile.load(path)
-    fitted = outcomes(profile, calibrated=True)
+    fitted = outcomes(profile)
     policies = {
         "fitted on the other chains": verification.scores(fitted),
-        "built-in estimates": verification.scores(outcomes(profile, calibrated=False)),
+        "built-in estimates": verification.uncalibrated(fitted, profile.fingerprint.machine),
         **verification.rivals(fitted),
     }
     print(f"{path.name}: {len(fitted)} calls on {profile.fingerprint}")

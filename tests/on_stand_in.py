@@ -7,7 +7,6 @@ import os
 import warnings
 from dataclasses import replace
 
-import cupy  # noqa: F401
 import made_up
 import numpy as np
 

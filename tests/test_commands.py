@@ -49,7 +49,8 @@ def test_calibrate_installs_a_profile_or_writes_it_elsewhere(profile_file, tmp_p
     n_timings = sum(route["timings"] for route in report["routes"].values())
     assert n_timings == len(ad.Profile.load(tmp_path / "elsewhere.json").measurements)
     assert not profile_file.exists()
-    assert "9-8-7:tanh" in run("calibrate", "--budget", 0.1, "--chain", "9-8-7:tanh").stdout
+    assert "5-19-3:tanh" in run("calibrate", "--budget", 0.1, "--chain", "5-19-3:tanh").stdout
+    assert {each.widths for each in ad.Profile.load(profile_file).measurements} == {(5, 19, 3)}
     assert data("show")["path"] == str(profile_file)
 
 

@@ -11,7 +11,7 @@ from sklearn.gaussian_process.kernels import Matern
 
 import autodispatch as ad
 from autodispatch._dispatch import regression
-from autodispatch._dispatch.correction import N_COORDINATES
+from autodispatch._dispatch.correction import N_COORDINATES, Correction, Corrector
 
 ROOT = Path(__file__).parents[1]
 TIMINGS = ROOT.parent / "shared" / "timings"
@@ -111,7 +111,9 @@ def test_the_correction_is_scikit_learns_prediction():
     correction, left = regression.fit_correction(points, residuals)
     process = GaussianProcessRegressor(Matern(1.0, nu=1.5), alpha=regression._NOISE, optimizer=None)
     expected = np.exp(process.fit(points, residuals).predict(elsewhere))
-    assert [correction.factor(point) for point in elsewhere] == pytest.approx(expected, rel=1e-7)
+    corrector = Corrector({"part": Correction(points[:9], residuals[:9]), "whole": correction})
+    factors = [corrector.factors(point)["whole"] for point in elsewhere]
+    assert factors == pytest.approx(expected, rel=1e-7)
     without_first = process.fit(points[1:], residuals[1:]).predict(points[:1])[0]
     assert left[0] == pytest.approx(residuals[0] - without_first)
 

@@ -78,7 +78,8 @@ def test_saving_and_pickling_keep_every_prediction(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_profile_that_an_editor_saved_again_loads(encoding, tmp_path):
-    text = json.dumps(document(), indent="\t", sort_keys=True).replace("\n", "\r\n")
+    all_floats = json.loads(FIXTURE.read_text(), parse_int=float)
+    text = json.dumps(all_floats, indent="\t", sort_keys=True).replace("\n", "\r\n")
     (tmp_path / "p.json").write_bytes(text.encode(encoding))
     assert prices(tmp_path / "p.json") == prices(FIXTURE)
 

@@ -13,7 +13,7 @@ from autodispatch._spec.catalogue import OPS
 from autodispatch._spec.structure import Structure
 
 WIDEST, DEEPEST = 1024, 8
-#: These two come first and alone make a usable profile: narrow and wide, forward and backward.
+#: These come first, being enough for a usable profile: narrow and wide, forward and backward.
 _OPENING = Case("grad", (6, 96, 96, 3), 1), Case("forward", (300, 700, 200), 1, activation="tanh")
 #: The commonest operations come most often.
 _OP_CYCLE = "step", "forward", "vjp", "jacobian", "ode", "grad", "forward", "step", "grad"
@@ -90,9 +90,10 @@ def user_cases(structures: Sequence[Structure]) -> list[Case]:
 def calibration_cases(own: Sequence[Case]) -> Iterator[Case]:
     """One row of each chain to time, the most useful first.
 
-    It is the same on every run, so that two profiles can be compared timing by timing.
+    Apart from the user's `own` it is the same on every run, so that two profiles can be
+    compared timing by timing.
     """
-    yield from (_OPENING[0], *own, *_OPENING[1:])
+    yield from (*own[:1], _OPENING[0], *own[1:], *_OPENING[1:])
     yield from spread_cases(0)
 
 

@@ -11,8 +11,10 @@ from autodispatch._calibrate import suite
 from autodispatch._calibrate.bench import Bench
 from autodispatch._calibrate.crossovers import prices
 from autodispatch._calibrate.workload import with_steps
+from autodispatch._dispatch.cost import CostModel
 from autodispatch._dispatch.environment import Environment
 from autodispatch._dispatch.measurement import Case
+from autodispatch._routes.machine import Machine
 
 MOST_ROWS = 100_000
 #: With a profile, and with the built-in estimates.
@@ -20,7 +22,8 @@ TARGETS = {"mean_regret": 1.03, "worst_regret": 1.5, "median_error": 0.15}
 UNCALIBRATED_TARGETS = {"mean_regret": 1.25}
 #: Some tens of milliseconds on a CPU, by which time the winner has stopped changing.
 _MOST_MULTIPLY_ADDS, _MOST_ACTIVATIONS = 1e9, 1e7
-_SIZES_PER_CHAIN, _ENSEMBLES_PER_CHAIN = 4, 1
+#: Several, since compiling a chain takes longer than timing it.
+_SIZES_PER_CHAIN, _ENSEMBLES_PER_CHAIN = 7, 2
 _REPEAT_PASSES = 2.5
 
 
@@ -95,6 +98,12 @@ def scores(outcomes: Sequence[Outcome]) -> dict[str, float]:
     regrets = [each.regret(each.chosen) for each in outcomes]
     median, p90 = np.percentile(errors(outcomes), [50, 90]).tolist()
     return {**_summary(regrets), "median_error": median, "p90_error": p90}
+
+
+def uncalibrated(outcomes: Sequence[Outcome], machine: Machine) -> dict[str, float]:
+    """The scores that the built-in estimates would have had."""
+    estimates = Environment(machine, CostModel())
+    return scores([outcome(each.case, each.measured, estimates) for each in outcomes])
 
 
 def rivals(outcomes: Sequence[Outcome]) -> dict[str, dict[str, float]]:

@@ -151,7 +151,7 @@ def verify(
             bench = Bench(routes(), here.machine, in_place=False, tick=tick)
             measured = verification.measure(bench, deadline, own, seen, seed)
         outcomes = [verification.outcome(*each, here) for each in measured.items()]
-        reports.verify(outcomes, bench.conditions(), in_use).deliver(as_json)
+        reports.verify(outcomes, bench, in_use).deliver(as_json)
 
 
 @app.command()

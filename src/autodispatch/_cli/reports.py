@@ -9,7 +9,7 @@ from typing import Any
 from rich.table import Table
 
 from autodispatch._calibrate import comparison, verification
-from autodispatch._calibrate.bench import USUAL_PACE, complaint
+from autodispatch._calibrate.bench import USUAL_PACE, Bench, complaint
 from autodispatch._calibrate.crossovers import crossovers
 from autodispatch._calibrate.verification import Outcome
 from autodispatch._cli.output import Report, table
@@ -93,10 +93,12 @@ def explain(decision: Decision) -> Report:
     return Report(asdict(decision), [str(decision)])
 
 
-def verify(outcomes: Sequence[Outcome], conditions: Conditions, profile: Profile | None) -> Report:
-    calibrated = profile is not None
+def verify(outcomes: Sequence[Outcome], bench: Bench, profile: Profile | None) -> Report:
+    calibrated, conditions = profile is not None, bench.conditions()
     targets = verification.TARGETS if calibrated else verification.UNCALIBRATED_TARGETS
     scores, rivals = verification.scores(outcomes), verification.rivals(outcomes)
+    if calibrated:
+        rivals = {"built-in estimates": verification.uncalibrated(outcomes, bench.machine)} | rivals
     missed = [name for name, most in targets.items() if scores[name] > most]
     worst = max(outcomes, key=lambda each: each.regret(each.chosen))
     data: dict[str, Any] = {

@@ -4,8 +4,9 @@ It fades to nothing away from the problems that were timed.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,16 +54,31 @@ def coordinates(problem: Problem) -> tuple[float, ...] | None:
     )
 
 
-class Correction:
+class Correction(NamedTuple):
     """exp(sum_i weights_i k(|x - points_i|)), where k(r) = (1 + sqrt(3) r) exp(-sqrt(3) r)."""
 
-    def __init__(self, points: Floats, weights: Floats) -> None:
-        self.points, self.weights = points, np.ascontiguousarray(weights)
+    points: Floats
+    weights: Floats
+
+
+class Corrector:
+    """Evaluates several routes' corrections together, since they share most of their points."""
+
+    def __init__(self, corrections: Mapping[str, Correction]) -> None:
+        every = np.concatenate([each.points for each in corrections.values()])
+        points, columns = np.unique(every, axis=0, return_inverse=True)
+        rows = np.repeat(range(len(corrections)), [len(c.points) for c in corrections.values()])
+        self._names, self._weights = list(corrections), np.zeros((len(corrections), len(points)))
+        weights = np.concatenate([each.weights for each in corrections.values()])
+        np.add.at(self._weights, (rows, columns.ravel()), weights)
         # 3 |x - p|^2 = (-6 p, 3, 3 |p|^2) . (x, |x|^2, 1): one small product for all points.
         squares = 3 * np.square(points).sum(axis=1)
         self._expanded = np.column_stack([-6 * points, np.full_like(squares, 3), squares])
 
-    def factor(self, point: Sequence[float]) -> float:
+    def factors(self, point: Sequence[float]) -> dict[str, float]:
         distance = np.sqrt(np.abs(self._expanded.dot([*point, math.hypot(*point) ** 2, 1])))
-        exponent = float(((1 + distance) * np.exp(-distance)).dot(self.weights))
-        return math.exp(min(max(exponent, -_LARGEST_EXPONENT), _LARGEST_EXPONENT))
+        exponents = self._weights.dot((1 + distance) * np.exp(-distance))
+        return {
+            name: math.exp(min(max(exponent, -_LARGEST_EXPONENT), _LARGEST_EXPONENT))
+            for name, exponent in zip(self._names, exponents.tolist(), strict=True)
+        }

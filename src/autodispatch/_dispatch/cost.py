@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from autodispatch._dispatch import fields
-from autodispatch._dispatch.correction import Correction, coordinates
+from autodispatch._dispatch.correction import Correction, Corrector, coordinates
 from autodispatch._dispatch.measurement import Case, Direction, Measurement, check_threads
 from autodispatch._routes.machine import Machine
 from autodispatch._routes.protocol import Declined, Route, Work
@@ -33,6 +34,10 @@ _LONGEST_STRETCH = 10
 
 def entry_term(op: str) -> str:
     return f"{op} entry"
+
+
+def estimates_of(route: Route, ops: Iterable[str] = ENTRY_ESTIMATES) -> dict[str, float]:
+    return {**route.estimates, **{entry_term(op): ENTRY_ESTIMATES[op] for op in ops}}
 
 
 def kind_of(problem: Problem) -> str:
@@ -101,7 +106,7 @@ class CostModel:
                 f"{', '.join(self._fits) or 'none'}; fit one that has"
             )
         work = count_work(route, case, self._machine, check_threads(threads))
-        return sum(self.parts(ROUTES[route], case.problem, work).values())
+        return sum(self.parts(case.problem, {route: work})[route].values())
 
     def __repr__(self) -> str:
         return f"CostModel({', '.join(self._fits) or 'built-in estimates'})"
@@ -110,24 +115,33 @@ class CostModel:
         """Whether the route was measured."""
         return route.name in self._fits
 
-    def parts(self, route: Route, problem: Problem, work: Work) -> dict[str, float]:
-        """Seconds for each term of the work, with the data in place. They add up to the whole."""
-        op, estimates = problem.task.op, route.estimates
-        entry = ENTRY_ESTIMATES.get(op, 0.0)
-        if (fit := self._fits.get(route.name)) is None:
-            scale = self._borrowed_scale(route)
-            parts = {term: scale * amount * estimates[term] for term, amount in work.items()}
-            parts["call"] = parts.get("call", 0.0) + scale * entry
-            return parts
-        rates, point = fit.rates.get(kind_of(problem), fit.rates[SHARED]), coordinates(problem)
-        factor = 1.0 if point is None else fit.correction.factor(point)
-        parts = {
-            term: factor * amount * (rates[term] if term in rates else fit.scale * estimates[term])
-            for term, amount in work.items()
-        }
-        entry = rates.get(entry_term(op), fit.scale * entry)
-        parts["call"] = parts.get("call", 0.0) + factor * entry
-        return parts
+    def parts(self, problem: Problem, works: Mapping[str, Work]) -> dict[str, dict[str, float]]:
+        """By route, seconds for each term of its work, with the data in place. They add up."""
+        point = coordinates(problem) if self._fits else None
+        factors = {} if point is None else self._corrector.factors(point)
+        kind, entry, found = kind_of(problem), entry_term(problem.task.op), {}
+        for name, work in works.items():
+            by_kind, factor = self._rates[name], factors.get(name, 1.0)
+            rates = by_kind.get(kind) or by_kind[SHARED]
+            parts = found[name] = {term: factor * n * rates[term] for term, n in work.items()}
+            parts["call"] += factor * rates.get(entry, 0.0)
+        return found
+
+    @cached_property
+    def _corrector(self) -> Corrector:
+        return Corrector({name: fit.correction for name, fit in self._fits.items()})
+
+    @cached_property
+    def _rates(self) -> dict[str, dict[str, dict[str, float]]]:
+        """By route and kind, a rate for every term: the fitted one, or else a scaled estimate."""
+        found = {}
+        for name, route in ROUTES.items():
+            fit = self._fits.get(name)
+            scale = self._borrowed_scale(route) if fit is None else fit.scale
+            scaled = {term: scale * rate for term, rate in estimates_of(route).items()}
+            fitted = {SHARED: {}} if fit is None else fit.rates
+            found[name] = {kind: scaled | rates for kind, rates in fitted.items()}
+        return found
 
     def _borrowed_scale(self, route: Route) -> float:
         """How much slower than their estimates the measured routes on the same device were."""

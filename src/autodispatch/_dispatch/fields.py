@@ -18,6 +18,8 @@ def _refuse(name: str, value: object, wanted: str, *, kind_is_right: bool) -> Ex
 
 
 def whole(value: Any, name: str, least: int, most: int) -> int:
+    if isinstance(value, float) and value.is_integer():  # As tables and some JSON tools give them.
+        value = int(value)
     is_whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
     if not (is_whole and least <= value <= most):
         wanted = f"a whole number from {least} to {most:,}"
@@ -39,8 +41,8 @@ def seconds(value: Any, name: str) -> float:
 def text(value: Any, name: str) -> str:
     """Printable, so that a report cannot carry a file's control codes to a terminal."""
     is_text = isinstance(value, str)
-    if not (is_text and len(value) <= _LONGEST_TEXT and value.isprintable()):
-        wanted = f"printable text of up to {_LONGEST_TEXT} characters"
+    if not (is_text and 0 < len(value) <= _LONGEST_TEXT and value.isprintable()):
+        wanted = f"printable text of 1 to {_LONGEST_TEXT} characters"
         raise _refuse(name, value, wanted, kind_is_right=is_text)
     return str(value)
 

@@ -12,12 +12,12 @@ from threadpoolctl import threadpool_limits
 from autodispatch._dispatch.correction import MOST_POINTS, Floats, coordinates
 from autodispatch._dispatch.cost import (
     COPY_ESTIMATE,
-    ENTRY_ESTIMATES,
     SHARED,
     CostModel,
     RouteFit,
     count_work,
     entry_term,
+    estimates_of,
     kind_of,
     sizes,
 )
@@ -92,8 +92,7 @@ def _thinned(measurements: list[Measurement], most: int) -> list[Measurement]:
 
 def _design(measurements: list[Measurement], machine: Machine) -> tuple[dict[str, float], Floats]:
     """The estimates of one route's terms, and how much of each term each measurement has."""
-    estimates = dict(ROUTES[measurements[0].route].estimates)
-    estimates |= {entry_term(each.op): ENTRY_ESTIMATES[each.op] for each in measurements}
+    estimates = estimates_of(ROUTES[measurements[0].route], [each.op for each in measurements])
     works = [
         count_work(each.route, each._case, machine, each.threads) | {entry_term(each.op): 1}
         for each in measurements

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 from autodispatch._dispatch.cost import CostModel
 from autodispatch._dispatch.environment import Environment, start_gpu
 from autodispatch._dispatch.installed import warn_once
 from autodispatch._routes.cuda import device
-from autodispatch._routes.protocol import Declined, Device, Route, Work
+from autodispatch._routes.protocol import Declined, Device, Work
 from autodispatch._routes.registry import ROUTES
 from autodispatch._spec.problem import Problem
 
@@ -62,37 +63,35 @@ def price(
     ask: bool = False,
 ) -> Quote:
     """Prices with the data's copies, but not the weights'. Only with `ask` is any device asked."""
-    result, model = Quote({}, {}), environment.model
+    model, compared = environment.model, knows_gpu(environment.model)
     works: dict[str, Work] = {}
+    out = {}
     for name, route in ROUTES.items():
-        if reason := _excluded(route, data_on, choice, model) or (ask and route.unavailable()):
-            result.out[name] = reason
-            continue
-        try:
-            work = works[name] = route.work(problem, environment.machine)
-        except Declined as declined:
-            result.out[name] = str(declined)
-            continue
-        # Threads that have nothing to share do what one does. Two fits would differ only by noise.
-        if (twin := next(other for other in works if works[other] == work)) != name:
-            result.parts[name] = dict(result.parts[twin])
-            continue
-        parts = result.parts[name] = model.parts(route, problem, work)
-        if route.device != data_on:
-            parts["copies"] = _copy_seconds(problem, route.device, model)
-    return result
+        if choice not in ("auto", name, route.device):
+            out[name] = f"use({choice!r}) is in force"
+        elif choice == "auto" and route.device != data_on and not compared:
+            out[name] = f"no GPU has been calibrated, so data on the {data_on.upper()} stays there"
+        elif ask and (reason := route.unavailable()):
+            out[name] = reason
+        else:
+            try:
+                works[name] = route.work(problem, environment.machine)
+            except Declined as declined:
+                out[name] = str(declined)
+    parts = model.parts(problem, works)
+    # Threads that have nothing to share do what one does. Their two fits differ only by noise.
+    for earlier, later in pairwise(works):
+        if works[earlier] == works[later]:
+            parts[later] = dict(parts[earlier])
+    if elsewhere := [name for name in parts if ROUTES[name].device != data_on]:
+        copies = _copy_seconds(problem, ROUTES[elsewhere[0]].device, model)
+        for name in elsewhere:
+            parts[name]["copies"] = copies
+    return Quote(parts, out)
 
 
 def knows_gpu(model: CostModel) -> bool:
     return any(map(model.knows, _GPU_ROUTES))
-
-
-def _excluded(route: Route, data_on: Device, choice: str, model: CostModel) -> str | None:
-    if choice != "auto":
-        return None if choice in (route.name, route.device) else f"use({choice!r}) is in force"
-    if route.device != data_on and not knows_gpu(model):
-        return f"no GPU has been calibrated, so data on the {data_on.upper()} stays there"
-    return None
 
 
 def _copy_seconds(problem: Problem, to: Device, model: CostModel) -> float:

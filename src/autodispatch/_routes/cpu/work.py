@@ -3,24 +3,24 @@
 Most terms count operations on whole vectors, so that their rates hold for any dtype and width.
 """
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
 from autodispatch._routes.census import Census, census
-from autodispatch._routes.cpu.geometry import QUEUE_ROWS
+from autodispatch._routes.cpu.geometry import PACK_FROM_ROWS, QUEUE_ROWS
 from autodispatch._routes.cpu.schedule import Schedule
 from autodispatch._routes.cpu.tiling import PANEL, wants_dots
 from autodispatch._routes.functions import functions
 from autodispatch._routes.protocol import Work
 from autodispatch._spec.problem import ITEMSIZE, Problem
-from autodispatch._spec.program import Program
+from autodispatch._spec.program import Matrix, Program
 
 #: Seconds per unit, fitted on a 2 GHz Skylake Xeon.
 ESTIMATES = {
     "call": 2.4e-6,
-    "operands": 6e-7,
     "forks": 2.4e-6,
     "statements": 5.2e-9,
     "multiply_adds": 5.5e-10,
@@ -41,7 +41,10 @@ ESTIMATES = {
     "shared_slabs": 3.2e-9,
     "weights_in_l2": 5.7e-10,
     "weights_beyond_l2": 2.5e-9,
-    "aliased_weights": 3e-10,
+    "packing": 1e-8,
+    "prefetched_weights": 1e-9,
+    "strided_weights": 8e-9,
+    "aliased_weights": 3e-9,
     "cold_vectors": 4.9e-9,
     "rows_beyond_l2": 5.4e-9,
     "scratch_beyond_l2": 2.1e-9,
@@ -57,17 +60,20 @@ _FUNCTION_LENGTH = {"float32": 1.0, "float64": 1.5}
 
 
 class _Amounts(NamedTuple):
-    """Terms for a unit of rows (a vector of them, or one) and for the finish; sizes in vectors."""
+    """What a kernel's work depends on, whatever the rows. Sizes are in vectors."""
 
+    #: Terms for a unit of rows, which is a vector of them or a single one, and for the finish.
     unit: Work
     finish: Work
-    #: The weights that a sweep over the products reads, with those that alias.
+    #: Weights that are read for each panel of rows. Large matrices are read for each block.
     swept: float
+    large_forward: float
+    large_backward: float
     aliased: float
     accumulated: float
-    #: The member's own operands, and then those of one row.
-    vectors: float
-    vectors_written: float
+    #: Operands: a member's own, and those of one row.
+    own: float
+    own_written: float
     row_read: float
     row_written: float
 
@@ -83,7 +89,7 @@ def _elementwise(counts: Census, slow: Work, dtype: str, lanes: int) -> Work:
 
 
 def _products(body: Census, lanes: int, vector_bytes: int, across_rows: bool) -> Work:
-    work: Counter[str] = Counter()
+    work: Work = defaultdict(float)
     for matrix, runs in body.accumulations:
         vectors = matrix.n_in * ceil(matrix.n_out / lanes)
         if not across_rows:
@@ -103,83 +109,102 @@ def _products(body: Census, lanes: int, vector_bytes: int, across_rows: bool) ->
             else:
                 work["single_multiply_adds"] += runs * matrix.n_in * ceil(matrix.n_out / lanes)
                 work["dots"] += runs * matrix.n_in * transposed
-    return dict(work)
+    return work
 
 
 @lru_cache(maxsize=512)
-def _amounts(program: Program, lanes: int, across_rows: bool) -> _Amounts:
+def _amounts(
+    program: Program, lanes: int, across_rows: bool, packs: tuple[Matrix, ...]
+) -> _Amounts:
     (body, finish), (slow_body, slow_finish) = census(program), functions(program)
     itemsize = ITEMSIZE[program.dtype]
-    unit = Counter(_elementwise(body, slow_body, program.dtype, 1 if across_rows else lanes))
-    unit.update(_products(body, lanes, lanes * itemsize, across_rows))
-    aliasing = [(m, runs) for m, runs in body.products if m.n_out * itemsize % _ALIASING_BYTES == 0]
-    per_row = [each for each in program.operands if each.per_row]
-    per_member = [each for each in program.operands if not each.per_row]
+    unit = _elementwise(body, slow_body, program.dtype, 1 if across_rows else lanes)
+    for term, amount in _products(body, lanes, lanes * itemsize, across_rows).items():
+        unit[term] = unit.get(term, 0) + amount
+
+    def weights(uses: Iterable[tuple[Matrix, float]], *, large: bool) -> float:
+        return sum(n * m.n_in * m.n_out for m, n in uses if (m in packs) == large) / lanes
+
+    def operands(*, per_row: bool, written: bool) -> float:
+        own = (each for each in program.operands if each.per_row == per_row)
+        return sum(each.width for each in own if (each.access != "read") == written) / lanes
+
+    aliasing = (use for use in body.products if use[0].n_out * itemsize % _ALIASING_BYTES == 0)
     return _Amounts(
-        dict(unit),
+        unit,
         _elementwise(finish, slow_finish, program.dtype, lanes),
-        sum(runs * m.n_in * m.n_out for m, runs in (*body.products, *body.pullbacks)) / lanes,
-        sum(runs * m.n_in * m.n_out for m, runs in aliasing) / lanes * across_rows,
-        sum(runs * m.n_in * ceil(m.n_out / lanes) for m, runs in body.accumulations),
-        sum(each.width for each in per_member) / lanes,
-        sum(each.width for each in per_member if each.access != "read") / lanes,
-        sum(each.width for each in per_row if each.access == "read") / lanes,
-        sum(each.width for each in per_row if each.access != "read") / lanes,
+        swept=weights([*body.products, *body.pullbacks], large=False),
+        large_forward=weights(body.products, large=True),
+        large_backward=weights(body.pullbacks, large=True),
+        aliased=weights(aliasing, large=True),
+        accumulated=sum(n * m.n_in * ceil(m.n_out / lanes) for m, n in body.accumulations),
+        own=operands(per_row=False, written=False) + operands(per_row=False, written=True),
+        own_written=operands(per_row=False, written=True),
+        row_read=operands(per_row=True, written=False),
+        row_written=operands(per_row=True, written=True),
     )
 
 
-def _beyond_l2(n_bytes: float) -> float:
-    """The share of a working set that a core's own caches cannot hold."""
-    return max(0.0, 1 - _L2_BYTES / max(1, n_bytes))
+def _beyond(limit_bytes: int, n_bytes: float) -> float:
+    """The share of a working set that does not fit."""
+    return 1 - limit_bytes / n_bytes if n_bytes > limit_bytes else 0.0
 
 
 def count_work(problem: Problem, plan: Schedule) -> Work:
-    program, geometry = problem.task.program, plan.geometry
-    lanes, across_rows = geometry.body.lanes, geometry.across_rows
-    amounts, vector_bytes = _amounts(program, lanes, across_rows), lanes * ITEMSIZE[program.dtype]
+    program, layout, across_rows = (
+        problem.task.program,
+        plan.geometry.body,
+        plan.geometry.across_rows,
+    )
+    lanes, vector_bytes = layout.lanes, layout.lanes * ITEMSIZE[program.dtype]
+    amounts = _amounts(program, lanes, across_rows, tuple(layout.packs))
     members = ceil(problem.members / plan.member_threads)
     runs, slabs = members * problem.steps, ceil(plan.slabs / plan.slab_threads)
-    units = ceil(ceil(problem.rows / geometry.row_unit) / plan.slab_threads)
-    rows = min(problem.rows, units * geometry.row_unit)
+    launches = runs if program.repeats else members
+    row_unit = lanes if across_rows else 1
+    units = ceil(ceil(problem.rows / row_unit) / plan.slab_threads)
+    rows = min(problem.rows, units * row_unit)
+    blocks = runs * max(slabs, ceil(rows / (layout.block_rows if across_rows else QUEUE_ROWS)))
+
     work = {term: runs * units * amount for term, amount in amounts.unit.items()}
     for term, amount in amounts.finish.items():
         work[term] = work.get(term, 0) + runs * amount
-    work["call"], work["operands"] = 1, len(program.operands)
-    if plan.slab_threads > 1:
-        work["forks"] = runs if program.repeats else problem.members
-    elif plan.member_threads > 1:
-        work["forks"] = 1
-
-    sweeps = runs * (ceil(units / PANEL) if across_rows else units)
-    n_params = 0 if program.gradient is None else program.gradient.width
-    n_weights = 0 if program.weights is None else program.weights.width
-    hot_bytes = (n_weights + n_params) / lanes * vector_bytes
+    work["call"] = 1
+    if plan.slab_threads > 1 or plan.member_threads > 1:
+        work["forks"] = launches if plan.slab_threads > 1 else 1
     if across_rows and units % PANEL:
         work["half_panels"] = runs * amounts.unit.get("multiply_adds", 0)
-    if n_params:
-        blocks = ceil(rows / (geometry.body.block_rows if across_rows else QUEUE_ROWS))
-        work["gradient_updates"] = runs * max(blocks, slabs) * amounts.accumulated
+    parameters = 0 if program.weights is None else program.weights.width / lanes
+    if program.gradient is not None:
+        work["gradient_updates"] = blocks * amounts.accumulated
         if across_rows and units and "gradient_multiply_adds" in work:  # Idle lanes are skipped.
             work["gradient_multiply_adds"] *= rows / (units * lanes)
-        work["slab_sums"] = runs * plan.slabs * n_params / lanes
-        work["shared_slabs"] = runs * (plan.slab_threads - 1) * n_params / lanes
-    if hot_bytes > _L1_BYTES:
-        swept = sweeps * amounts.swept
-        work["weights_in_l2"], work["aliased_weights"] = swept, sweeps * amounts.aliased
-        work["weights_beyond_l2"] = (swept + work.get("gradient_updates", 0)) * _beyond_l2(
-            hot_bytes
-        )
+        work["slab_sums"] = runs * plan.slabs * parameters
+        work["shared_slabs"] = runs * (plan.slab_threads - 1) * parameters
 
-    own, read = members * amounts.vectors, rows * amounts.row_read
+    hot_bytes = parameters * vector_bytes * (1 + (program.gradient is not None))
+    if hot_bytes > _L1_BYTES:
+        swept = runs * (ceil(units / PANEL) if across_rows else units) * amounts.swept
+        work["weights_in_l2"] = swept
+        if beyond := _beyond(_L2_BYTES, hot_bytes + layout.spare):
+            work["weights_beyond_l2"] = beyond * (swept + work.get("gradient_updates", 0))
+            work["scratch_beyond_l2"] = beyond * work.get("activations", 0)
+        if layout.packs:
+            work["prefetched_weights"] = blocks * amounts.large_backward
+            if rows >= slabs * PACK_FROM_ROWS:
+                work["packing"] = launches * slabs * amounts.large_forward
+                work["prefetched_weights"] += blocks * amounts.large_forward
+            else:
+                work["strided_weights"] = blocks * amounts.large_forward
+                work["aliased_weights"] = blocks * amounts.aliased
+
+    own, read = members * amounts.own, rows * amounts.row_read
     written = members * rows * amounts.row_written
-    work["cold_vectors"] = problem.steps * own * _beyond_l2(own * vector_bytes)
-    work["rows_beyond_l2"] = (members * read + written) * _beyond_l2(
-        (read + written) * vector_bytes
-    )
-    work["scratch_beyond_l2"] = work.get("activations", 0) * _beyond_l2(
-        geometry.body.n_bytes + hot_bytes
-    )
-    results = amounts.vectors_written + rows * amounts.row_written
-    fresh = 1 - _LARGEST_REUSED_BYTES / max(1, problem.members * results * vector_bytes)
-    work["fresh_pages"] = members * results * max(0.0, fresh)
+    if beyond := _beyond(_L2_BYTES, own * vector_bytes):
+        work["cold_vectors"] = beyond * problem.steps * own
+    if beyond := _beyond(_L2_BYTES, (read + written) * vector_bytes):
+        work["rows_beyond_l2"] = beyond * (members * read + written)
+    results = amounts.own_written + rows * amounts.row_written
+    if beyond := _beyond(_LARGEST_REUSED_BYTES, problem.members * results * vector_bytes):
+        work["fresh_pages"] = beyond * members * results
     return work

@@ -1,6 +1,6 @@
 """Timings of cases on routes, gathered in passes so that no one bad moment spoils any."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import median
 from time import perf_counter
@@ -26,7 +26,9 @@ _AGREEMENT = 0.05
 #: Cores change speed for seconds at a time, as when a virtual machine's neighbour wakes. A timing
 #: counts only if the yardstick was within this factor of its usual value before and after it.
 USUAL_PACE = 1.2
-_MOST_PASSES = 12
+#: A route contends for a case if it takes less than this many times the best.
+_CONTENDS = 2.5
+_MOST_PASSES, _PASSES_FOR_CONTENDERS = 8, 2
 #: How long one route keeps the machine in a pass, before the next has its turn.
 _TURN_SECONDS = 0.5
 
@@ -93,16 +95,31 @@ class Bench:
         return sum(self._costs.values())
 
     def repeat(self, deadline: float) -> None:
-        """Time again whatever has not yet given one answer twice, at the machine's usual pace."""
-        for _ in range(_MOST_PASSES):
-            usual = self._usual_timings()
-            for pending in (
-                [trial for trial, timings in usual.items() if not timings],
-                [trial for trial, timings in usual.items() if timings and not _agree(timings)],
-            ):
-                for trial in self._in_turns(pending):
-                    if perf_counter() + self._costs[trial] < deadline:
-                        self.time(*trial)
+        """Spend the time that is left on timing again, first where it matters most.
+
+        Routes that come near winning a case get every pass: a second core can be slow to answer
+        for seconds on end, so that even two timings that agree may both be wrong.
+        """
+        for n_passes in range(_MOST_PASSES):
+            self._time_all(self.doubtful(), deadline)
+            contenders = self._contenders()
+            self._time_all(contenders, deadline)
+            if n_passes >= _PASSES_FOR_CONTENDERS:
+                unsettled = {t for t, own in self._usual_timings().items() if not _agree(own)}
+                self._time_all(unsettled - contenders, deadline)
+
+    def _contenders(self) -> set[Trial]:
+        results = self.results()
+        best: dict[Case, float] = {}
+        for (case, _), seconds in results.items():
+            best[case] = min(best.get(case, seconds), seconds)
+        timed = Counter(case for case, _ in results)
+        return {t for t in results if timed[t[0]] > 1 and results[t] < _CONTENDS * best[t[0]]}
+
+    def _time_all(self, trials: set[Trial], deadline: float) -> None:
+        for trial in self._in_turns(each for each in self._samples if each in trials):
+            if perf_counter() + self._costs[trial] < deadline:
+                self.time(*trial)
 
     def _in_turns(self, trials: Iterable[Trial]) -> list[Trial]:
         """Reordered so that a case's routes are timed close together, with few changes of route."""

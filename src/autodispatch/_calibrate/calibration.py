@@ -32,8 +32,10 @@ from autodispatch._spec.structure import Structure
 #: Shares of the budget: for one call at most, for chains that need no compiling, for crossovers.
 _CALL_SHARE, _UNCOMPILED_SHARE, _CROSSOVER_SHARE = 1 / 4000, 0.05, 0.07
 _CALL_SECONDS_BOUNDS = 4e-3, 5e-2
+#: Wide layers are bound by arithmetic only from some hundreds of rows, so those calls get longer.
+_COMPUTE_BOUND_ROWS, _PATIENCE = 1000, 2.5
 #: The repeats take about this many passes over everything.
-_REPEAT_PASSES = 1.6
+_REPEAT_PASSES = 2.0
 
 
 def calibrate(
@@ -156,10 +158,12 @@ class _Calibration:
                 for rung in rungs:
                     if (estimate := self.bench.estimate(rung, route)) is None:
                         continue
-                    if estimate * slowness > 2 * self.longest_call or perf_counter() > deadline:
+                    unfilled = rung.members == 1 and rung.batch < _COMPUTE_BOUND_ROWS
+                    longest = self.longest_call * (_PATIENCE if unfilled else 1)
+                    if estimate * slowness > 2 * longest or perf_counter() > deadline:
                         break
                     seconds = self.bench.time(rung, route)
-                    if seconds is None or seconds > self.longest_call:
+                    if seconds is None or seconds > longest:
                         break
                     slowness = seconds / estimate
 

@@ -14,7 +14,7 @@ from autodispatch._spec.structure import Structure
 
 WIDEST, DEEPEST = 1024, 8
 #: These come first, being enough for a usable profile: narrow and wide, forward and backward.
-_OPENING = Case("grad", (6, 96, 96, 3), 1), Case("forward", (300, 700, 200), 1, activation="tanh")
+_OPENING = Case("grad", (6, 96, 96, 3), 1), Case("forward", (600, 1024, 200), 1)
 #: The commonest operations come most often.
 _OP_CYCLE = "step", "forward", "vjp", "jacobian", "ode", "grad", "forward", "step", "grad"
 #: Multiples of these, modulo 1, spread evenly however early the sequence is cut off.

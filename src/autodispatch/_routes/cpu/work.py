@@ -20,35 +20,40 @@ from autodispatch._spec.program import Matrix, Program
 
 #: Seconds per unit, fitted on a 2 GHz Skylake Xeon.
 ESTIMATES = {
-    "call": 2.4e-6,
+    "call": 7.1e-7,
+    "members": 2e-7,
     "forks": 2.4e-6,
-    "statements": 5.2e-9,
-    "multiply_adds": 5.5e-10,
-    "gradient_multiply_adds": 6.3e-10,
-    "single_multiply_adds": 1.2e-9,
+    "statements": 8e-9,
+    "multiply_adds": 5.3e-10,
+    "gradient_multiply_adds": 5.8e-10,
+    "single_multiply_adds": 1.4e-9,
     "half_panels": 2.2e-10,
-    "deep_panels": 1.3e-10,
-    "dots": 9.9e-10,
-    "activations": 5.1e-10,
+    "deep_panels": 2.3e-10,
+    "deep_blocks": 7e-11,
+    "dots": 9e-10,
+    "activations": 2.7e-10,
     "arithmetic": 1e-9,
-    "divisions": 1.7e-9,
-    "exponentials": 1.4e-8,
-    "sines": 1.3e-8,
-    "error_functions": 2.8e-8,
-    "moved": 7.4e-9,
-    "gradient_updates": 2.4e-9,
-    "slab_sums": 3.6e-9,
+    "divisions": 3e-9,
+    "exponentials": 1.6e-8,
+    "sines": 1.4e-8,
+    "error_functions": 3.1e-8,
+    "moved": 6.9e-9,
+    "gradient_updates": 3.4e-9,
+    "slab_sums": 2.5e-9,
     "shared_slabs": 3.2e-9,
-    "weights_in_l2": 5.7e-10,
-    "weights_beyond_l2": 2.5e-9,
+    "weights_in_l2": 3.7e-10,
+    "weights_beyond_l2": 1.8e-9,
+    "gradient_beyond_l2": 6.1e-9,
     "packing": 1e-8,
-    "prefetched_weights": 1e-9,
-    "strided_weights": 8e-9,
-    "aliased_weights": 3e-9,
-    "cold_vectors": 4.9e-9,
-    "rows_beyond_l2": 5.4e-9,
-    "scratch_beyond_l2": 2.1e-9,
-    "fresh_pages": 8.9e-8,
+    "prefetched_weights": 1.2e-9,
+    "strided_weights": 3.1e-9,
+    "strided_beyond_l2": 9e-9,
+    "strided_panels": 3e-9,
+    "aliased_weights": 9.9e-9,
+    "cold_vectors": 5.6e-9,
+    "rows_beyond_l2": 7.2e-9,
+    "scratch_beyond_l2": 2.4e-9,
+    "fresh_pages": 7.7e-9,
 }
 _L1_BYTES, _L2_BYTES = 32 << 10, 768 << 10
 #: Rows of weights this far apart fall into a few of the cache's sets.
@@ -88,7 +93,9 @@ def _elementwise(counts: Census, slow: Work, dtype: str, lanes: int) -> Work:
     }
 
 
-def _products(body: Census, lanes: int, vector_bytes: int, across_rows: bool) -> Work:
+def _products(
+    body: Census, lanes: int, vector_bytes: int, across_rows: bool, packs: tuple[Matrix, ...]
+) -> Work:
     work: Work = defaultdict(float)
     for matrix, runs in body.accumulations:
         vectors = matrix.n_in * ceil(matrix.n_out / lanes)
@@ -105,7 +112,8 @@ def _products(body: Census, lanes: int, vector_bytes: int, across_rows: bool) ->
                 work["multiply_adds"] += runs * matrix.n_in * matrix.n_out
                 work["activations"] += runs * (matrix.n_in + matrix.n_out)
                 panel_bytes = PANEL * vector_bytes * (matrix.n_out if transposed else matrix.n_in)
-                work["deep_panels"] += runs * matrix.n_in * matrix.n_out * (panel_bytes > _L1_BYTES)
+                deep = "deep_blocks" if matrix in packs else "deep_panels"
+                work[deep] += runs * matrix.n_in * matrix.n_out * (panel_bytes > _L1_BYTES)
             else:
                 work["single_multiply_adds"] += runs * matrix.n_in * ceil(matrix.n_out / lanes)
                 work["dots"] += runs * matrix.n_in * transposed
@@ -119,7 +127,7 @@ def _amounts(
     (body, finish), (slow_body, slow_finish) = census(program), functions(program)
     itemsize = ITEMSIZE[program.dtype]
     unit = _elementwise(body, slow_body, program.dtype, 1 if across_rows else lanes)
-    for term, amount in _products(body, lanes, lanes * itemsize, across_rows).items():
+    for term, amount in _products(body, lanes, lanes * itemsize, across_rows, packs).items():
         unit[term] = unit.get(term, 0) + amount
 
     def weights(uses: Iterable[tuple[Matrix, float]], *, large: bool) -> float:
@@ -169,7 +177,7 @@ def count_work(problem: Problem, plan: Schedule) -> Work:
     work = {term: runs * units * amount for term, amount in amounts.unit.items()}
     for term, amount in amounts.finish.items():
         work[term] = work.get(term, 0) + runs * amount
-    work["call"] = 1
+    work["call"], work["members"] = 1, runs
     if plan.slab_threads > 1 or plan.member_threads > 1:
         work["forks"] = launches if plan.slab_threads > 1 else 1
     if across_rows and units % PANEL:
@@ -184,10 +192,11 @@ def count_work(problem: Problem, plan: Schedule) -> Work:
 
     hot_bytes = parameters * vector_bytes * (1 + (program.gradient is not None))
     if hot_bytes > _L1_BYTES:
-        swept = runs * (ceil(units / PANEL) if across_rows else units) * amounts.swept
-        work["weights_in_l2"] = swept
+        sweeps = runs * (ceil(units / PANEL) if across_rows else units)
+        swept = work["weights_in_l2"] = sweeps * amounts.swept
         if beyond := _beyond(_L2_BYTES, hot_bytes + layout.spare):
-            work["weights_beyond_l2"] = beyond * (swept + work.get("gradient_updates", 0))
+            work["weights_beyond_l2"] = beyond * swept
+            work["gradient_beyond_l2"] = beyond * work.get("gradient_updates", 0)
             work["scratch_beyond_l2"] = beyond * work.get("activations", 0)
         if layout.packs:
             work["prefetched_weights"] = blocks * amounts.large_backward
@@ -196,7 +205,9 @@ def count_work(problem: Problem, plan: Schedule) -> Work:
                 work["prefetched_weights"] += blocks * amounts.large_forward
             else:
                 work["strided_weights"] = blocks * amounts.large_forward
-                work["aliased_weights"] = blocks * amounts.aliased
+                work["strided_beyond_l2"] = beyond * blocks * amounts.large_forward
+                work["strided_panels"] = sweeps * amounts.large_forward
+                work["aliased_weights"] = sweeps * amounts.aliased
 
     own, read = members * amounts.own, rows * amounts.row_read
     written = members * rows * amounts.row_written

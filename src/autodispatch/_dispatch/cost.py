@@ -19,11 +19,11 @@ COPY_ESTIMATE = 1.5e-5, 1 / 10e9
 #: What a public call spends in Python before any route begins, on a 2 GHz Skylake Xeon.
 ENTRY_ESTIMATES = {
     "grad": 1.3e-6,
-    "forward": 1.1e-6,
-    "step": 9.2e-5,
-    "vjp": 5.9e-6,
+    "forward": 1e-6,
+    "step": 8.9e-5,
+    "vjp": 5.8e-6,
     "jacobian": 3e-6,
-    "ode": 4.4e-4,
+    "ode": 4.2e-4,
     "blend": 2e-5,
 }
 #: The key of the rates that serve every kind of problem that has none of its own.

@@ -20,44 +20,42 @@ from autodispatch._spec.program import Matrix, Program
 
 #: Seconds per unit, fitted on a 2 GHz Skylake Xeon.
 ESTIMATES = {
-    "call": 7.1e-7,
-    "members": 2e-7,
+    "call": 6.7e-7,
+    "members": 2.8e-7,
     "forks": 2.4e-6,
-    "statements": 8e-9,
-    "multiply_adds": 5.3e-10,
-    "gradient_multiply_adds": 5.8e-10,
-    "single_multiply_adds": 1.4e-9,
-    "half_panels": 2.2e-10,
-    "deep_panels": 2.3e-10,
-    "deep_blocks": 7e-11,
-    "dots": 9e-10,
-    "activations": 2.7e-10,
-    "arithmetic": 1e-9,
-    "divisions": 3e-9,
+    "statements": 8.9e-9,
+    "multiply_adds": 5.4e-10,
+    "gradient_multiply_adds": 5.1e-10,
+    "single_multiply_adds": 1.1e-9,
+    "half_panels": 2e-10,
+    "deep_panels": 2.7e-10,
+    "deep_blocks": 6.7e-11,
+    "dots": 8.3e-10,
+    "activations": 2.6e-10,
+    "arithmetic": 8.7e-10,
+    "divisions": 2.6e-9,
     "exponentials": 1.6e-8,
-    "sines": 1.4e-8,
-    "error_functions": 3.1e-8,
-    "moved": 6.9e-9,
-    "gradient_updates": 3.4e-9,
-    "slab_sums": 2.5e-9,
+    "sines": 1.3e-8,
+    "error_functions": 4e-8,
+    "moved": 7.7e-9,
+    "gradient_updates": 3.7e-9,
+    "slab_sums": 2.3e-9,
     "shared_slabs": 3.2e-9,
-    "weights_in_l2": 3.7e-10,
-    "weights_beyond_l2": 1.8e-9,
-    "gradient_beyond_l2": 6.1e-9,
+    "weights_in_l2": 3.4e-10,
+    "weights_beyond_l2": 1.3e-9,
+    "gradient_beyond_l2": 8.6e-9,
     "packing": 1e-8,
     "prefetched_weights": 1.2e-9,
-    "strided_weights": 3.1e-9,
-    "strided_beyond_l2": 9e-9,
-    "strided_panels": 3e-9,
-    "aliased_weights": 9.9e-9,
-    "cold_vectors": 5.6e-9,
-    "rows_beyond_l2": 7.2e-9,
+    "strided_weights": 1.2e-9,
+    "strided_beyond_l2": 1.3e-8,
+    "strided_panels": 2.9e-9,
+    "aliased_weights": 1.2e-8,
+    "cold_vectors": 6.3e-9,
+    "rows_beyond_l2": 6.7e-9,
     "scratch_beyond_l2": 2.4e-9,
-    "fresh_pages": 7.7e-9,
+    "fresh_pages": 7.4e-9,
 }
 _L1_BYTES, _L2_BYTES = 32 << 10, 768 << 10
-#: Rows of weights this far apart fall into a few of the cache's sets.
-_ALIASING_BYTES = 1024
 #: The allocator gives larger results back to the system, and then every page of the next faults.
 _LARGEST_REUSED_BYTES = 16 << 20
 #: A float64 function needs a longer polynomial.
@@ -120,6 +118,12 @@ def _products(
     return work
 
 
+def _aliases(matrix: Matrix, itemsize: int) -> bool:
+    """Whether a column of W falls into so few of L2's sets that it evicts itself."""
+    row_bytes = matrix.n_out * itemsize
+    return matrix.n_in * (row_bytes & -row_bytes) > _L2_BYTES
+
+
 @lru_cache(maxsize=512)
 def _amounts(
     program: Program, lanes: int, across_rows: bool, packs: tuple[Matrix, ...]
@@ -137,7 +141,7 @@ def _amounts(
         own = (each for each in program.operands if each.per_row == per_row)
         return sum(each.width for each in own if (each.access != "read") == written) / lanes
 
-    aliasing = (use for use in body.products if use[0].n_out * itemsize % _ALIASING_BYTES == 0)
+    aliasing = (use for use in body.products if _aliases(use[0], itemsize))
     return _Amounts(
         unit,
         _elementwise(finish, slow_finish, program.dtype, lanes),

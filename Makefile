@@ -32,7 +32,7 @@ sweep: $(VENV)/has-bench
 # In an environment of its own, as the stand-in's CuPy cannot share one with another build.
 test-gpu:
 	$(MAKE) VENV=$(VENV)-gpu $(VENV)-gpu/has-dev $(VENV)-gpu/has-$(CUDA)
-	$(VENV)-gpu/bin/pytest -q tests/gpu/checks/check_device.py tests/gpu/checks/check_programs.py
+	$(VENV)-gpu/bin/pytest -q $(addprefix tests/gpu/checks/check_,device.py kernels.py large.py)
 	$(VENV)-gpu/bin/pytest -q -m routed --routes cupy-fused,cupy
 
 $(VENV)/has-base: setup.cfg

@@ -1,8 +1,8 @@
 """`MLPClassifier` against scikit-learn's on digits (float64), both with default arguments."""
 
-import json
 import time
 
+from race import show
 from sklearn import neural_network
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
@@ -12,7 +12,7 @@ from autodispatch.sklearn import MLPClassifier
 CONTENDERS = {"autodispatch": MLPClassifier, "scikit-learn": neural_network.MLPClassifier}
 
 
-def measure(repeats: int = 5) -> dict:
+def measure(repeats=5):
     """For each, seconds per epoch of a whole `fit` (the best of `repeats`) and held-out accuracy.
 
     The two take turns, so that a slow spell of the machine falls on both. An untimed first round
@@ -26,17 +26,7 @@ def measure(repeats: int = 5) -> dict:
             began = time.perf_counter()
             model = models[name] = kind(random_state=0).fit(x, y)
             times[name].append((time.perf_counter() - began) / model.n_iter_)
-    results = {
-        name: {
-            "seconds_per_epoch": min(times[name][1:]),
-            "epochs": model.n_iter_,
-            "accuracy": model.score(x_held, y_held),
-        }
-        for name, model in models.items()
-    }
-    ours, theirs = (result["seconds_per_epoch"] for result in results.values())
-    return {**results, "speedup": theirs / ours}
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))
+    ours, theirs = (min(seconds[1:]) for seconds in times.values())
+    yield f"{theirs / ours:.2f}x scikit-learn (target 8x): {show(ours)} an epoch, {show(theirs)}"
+    scores = (f"{name} {model.score(x_held, y_held):.2%}" for name, model in models.items())
+    yield f"held-out accuracy: {', '.join(scores)}"

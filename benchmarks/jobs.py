@@ -1,4 +1,4 @@
-"""The benchmark's jobs: a network, its data, and the speed-up over the fastest peer that we want."""
+"""The benchmark's jobs: a network, its data, and the speed-up wanted over the fastest peer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ RTOL, ATOL = 1e-3, 1e-6
 
 
 class Runner(NamedTuple):
-    """`run` is timed. `answer` gives the job's result as one flat NumPy vector, where comparable."""
+    """`run` is timed. `answer` gives the job's result as a flat vector, where comparable."""
 
     run: Callable
     answer: Callable | None = None

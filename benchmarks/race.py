@@ -5,8 +5,16 @@ import time
 import numpy as np
 
 TURN_SECONDS = 0.02
-#: Long enough for the last runner's spinning threads to go to sleep.
-PAUSE_SECONDS = 0.03
+PAUSE_SECONDS, MOST_PAUSES = 0.01, 50
+
+
+def wait_until_idle():
+    """Let the last runner's threads stop spinning, which takes OpenBLAS's over 0.1 s."""
+    for _ in range(MOST_PAUSES):
+        used = time.process_time()
+        time.sleep(PAUSE_SECONDS)
+        if time.process_time() - used < PAUSE_SECONDS / 10:
+            return
 
 
 def seconds_per_call(run, n_calls):
@@ -21,12 +29,12 @@ def race(runs, seconds=3.0):
     n_calls = {}
     for name, run in runs.items():
         seconds_per_call(run, 2)
-        n_calls[name] = max(1, int(TURN_SECONDS / seconds_per_call(run, 1)))
+        n_calls[name] = max(1, int(TURN_SECONDS / min(seconds_per_call(run, 1) for _ in range(2))))
     turns, deadline = [], time.perf_counter() + seconds
     while len(turns) < 3 or time.perf_counter() < deadline:
         turns.append([])
         for name, run in runs.items():
-            time.sleep(PAUSE_SECONDS)
+            wait_until_idle()
             run()
             turns[-1].append(seconds_per_call(run, n_calls[name]))
     return dict(zip(runs, np.min(turns, axis=0), strict=True))

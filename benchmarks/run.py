@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 
+import estimator
 import latency
 import startup
 from compare import compare
@@ -29,15 +30,9 @@ def run_job(job):
         yield "error: " + ", ".join(f"{name} {error:.1e}" for name, error in result.errors.items())
 
 
-def run_estimator():
-    import estimator
-
-    yield str(estimator.measure())
-
-
 BENCHMARKS = {
     **{name: partial(run_job, job) for name, job in {**JOBS, **ODD_JOBS}.items()},
-    "estimator": run_estimator,
+    "estimator": estimator.measure,
     "latency": latency.one_row,
     "denormals": latency.long_training,
     "startup": startup.measure,

@@ -18,7 +18,7 @@ SECONDS_PER_SHAPE = 0.5
 
 
 def draw(rng, index):
-    """Every fourth is a gradient on many rows with no width under 32, where the peak is in reach."""
+    """Every fourth is a batched gradient with no width under 32, where the peak is in reach."""
     batched = index % 4 == 3
 
     def log_uniform(low, high, size=None):

@@ -1,4 +1,4 @@
-"""Error bars on scikit-learn's diabetes data, from 32 networks each fitted to a bootstrap sample."""
+"""Error bars on scikit-learn's diabetes data, from networks fitted to bootstrap samples."""
 
 import numpy as np
 from sklearn.datasets import load_diabetes

@@ -18,7 +18,7 @@ class CartPole:
 
     def push(self, action):
         """Push left (0) or right (1). Returns whether the pole or the cart is now out of bounds."""
-        x, velocity, angle, spin = self.state.tolist()
+        _, velocity, angle, spin = self.state.tolist()
         gravity, pole, total, length = 9.8, 0.1, 1.1, 0.5
         sin, cos = math.sin(angle), math.cos(angle)
         force = ((10 if action else -10) + pole * length * spin**2 * sin) / total

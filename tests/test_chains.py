@@ -1,5 +1,7 @@
 """Every route against the float64 oracle and finite differences."""
 
+from itertools import pairwise
+
 import numpy as np
 import oracle
 import pytest
@@ -29,7 +31,7 @@ def normal(*shape, seed=1):
 @example(widths=[17, 70, 15, 33], name="tanh", bias=True, dtype="float32")
 @example(widths=[9, 1, 7], name="elu", bias=False, dtype="float64")
 def test_drawn_shapes_match_the_oracle(route, widths, name, bias, dtype):
-    layers = [ad.Dense(a, b, name, bias) for a, b in zip(widths, widths[1:])]  # noqa: B905, RUF007
+    layers = [ad.Dense(a, b, name, bias) for a, b in pairwise(widths)]
     net = randomised(ad.Chain(*layers, dtype=dtype, seed=0))
     twin = oracle.Net(net)
     for rows in ROW_COUNTS:

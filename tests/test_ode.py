@@ -1,5 +1,7 @@
 """Neural ODEs on every route, against closed forms, SciPy and finite differences."""
 
+from itertools import pairwise
+
 import numpy as np
 import oracle
 import pytest
@@ -58,7 +60,7 @@ def test_inputs_and_time_match_dop853(route):
     net, ts, inputs = driven(), np.array([0, 0.4, 1.5, 1.6, 3]), normal(5, 1)
     inputs[2] = inputs[1]
     twin, expected = oracle.Net(net), [np.array([0.3, -1])]
-    for span, held in zip(zip(ts, ts[1:]), inputs):  # noqa: B905, RUF007
+    for span, held in zip(pairwise(ts), inputs, strict=False):
         piece = solve_ivp(
             lambda t, u, held=held: twin([[*u, *held, t]])[0], span, expected[-1], "DOP853", **TIGHT
         )
@@ -184,7 +186,7 @@ def test_learned_starts_fit_a_series_with_gaps(optimizer, epochs):
     observed[5:14, 1], weight[5:14, 1] = np.nan, 0
     ode = ad.NeuralODE(linear(np.zeros((2, 2))), rtol=1e-6)
     options = {"weight": weight, "segments": 4, "optimizer": optimizer(), "epochs": epochs}
-    with pytest.raises(ValueError, match="segment 1 would start .* masked"):
+    with pytest.raises(ValueError, match=r"segment 1 would start .* masked"):
         ode.fit(ts, observed, **options)
     history = ode.fit(
         ts, observed, starts=np.nan_to_num(observed[:-1:6]), learn_starts=True, **options

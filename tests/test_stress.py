@@ -143,7 +143,7 @@ def test_ctrl_c_stops_any_long_call(call, route_name, monkeypatch):
 def test_idle_workers_go_to_sleep():
     def states():
         ours = (t.native_id for t in threading.enumerate() if t.name.startswith("autodispatch"))
-        return {open(f"/proc/self/task/{i}/stat").read().rsplit(")")[-1].split()[0] for i in ours}  # noqa: SIM115
+        return {open(f"/proc/self/task/{i}/stat").read().rsplit(")")[-1].split()[0] for i in ours}
 
     with ad.use("numba-threads"):
         ad.mlp([3, 9, 4])(np.ones((100_000, 3)))

@@ -108,15 +108,10 @@ class Chain(Trainable):
         `loss` is "mse", "mae", "huber", "bce" or "cross_entropy". `weight` multiplies each term
         and leaves the divisor alone; a target of weight 0 is ignored, even if it is NaN.
         """
-        enter, settings, host = self._shortcuts.enter, current_settings(), self._weights.host
-        done = None
-        if penalty is None:
-            done = enter(Gradient, settings, host, x, y, weight, loss)
-        elif type(penalty) is Penalty:
-            done = enter(
-                Gradient, settings, host, x, y, weight, loss, penalty._operand, penalty._penalised
-            )
-        return done or self._differentiate(*self._bind(x, y, loss, weight, penalty, False))
+        done = self._shortcuts.enter(
+            Gradient, current_settings(), self._weights.host, x, y, weight, loss, penalty
+        )
+        return done or self._differentiate(*self._bind(x, y, loss, weight, penalty, False), penalty)
 
     def vjp(self, x: Any, cotangent: Any, *, wrt: str = "both") -> tuple[Array, Array]:
         """(dx, dparams) of sum(cotangent * self(x)). `wrt="x"` or "params" leaves one None."""

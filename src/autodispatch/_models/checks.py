@@ -78,7 +78,7 @@ def float_dtype(dtype: Any) -> Dtype:
 
 
 def whole(value: Any, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
@@ -87,7 +87,7 @@ def whole(value: Any, name: str, least: int = 1) -> int:
 
 def number(value: Any, name: str, least: float = 0.0, below: float = math.inf) -> float:
     """A finite number in [least, below)."""
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, (float, Real)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     result = float(value)
     if not (math.isfinite(result) and least <= result < below):

@@ -1,7 +1,7 @@
 """What has been checked and decided for the models of one structure."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -9,8 +9,11 @@ import numpy as np
 
 from autodispatch._dispatch.call import Call
 from autodispatch._dispatch.environment import Cache
-from autodispatch._routes.cpu.shortcuts import Like, Shortcuts, table
+from autodispatch._routes.cpu.shortcuts import Carrying, Like, Shortcuts, table
 from autodispatch._spec.structure import Structure
+
+#: Calls of one shape that differ in other ways, as by their Penalty, each have a door.
+_MOST_VARIANTS = 16
 
 
 @dataclass
@@ -19,8 +22,8 @@ class Prepared:
 
     call: Call
     shape: tuple[int, ...] = ()
-    #: None until the call first runs, as a shape that never returns is not worth a shortcut.
-    doors: dict[object, Any] | None = None
+    #: By arguments: None after their first call, which may be their last, and then their door.
+    doors: dict[object, Any] = field(default_factory=dict)
 
 
 class Decisions(Cache):
@@ -39,15 +42,21 @@ class Decisions(Cache):
 
         Arrays stand for any of their shape and dtype; `float` for a loss.
         """
-        if prepared.doors is None or prepared.call.direct is None:
-            prepared.doors = {}
+        doors, described = prepared.doors, [*map(_describe, arguments)]
+        key = tuple(each if isinstance(each, Like) else id(_owner(each)) for each in described)
+        if key not in doors:
+            if len(doors) >= _MOST_VARIANTS:
+                doors.clear()
+            doors[key] = None
             return
-        described = [*map(_describe, arguments)]
-        key = tuple(each if isinstance(each, Like) else id(each) for each in described)
-        if key not in prepared.doors:
-            prepared.doors[key] = table(prepared.call.direct, described, [*map(_describe, results)])
-        if (door := prepared.doors.get(key)) is not None:
+        if (door := doors.get(key)) is None:
+            door = doors[key] = table(prepared.call.direct, described, [*map(_describe, results)])
+        if door is not None:
             self.shortcuts.open(door)
+
+
+def _owner(item: Any) -> object:
+    return item.owner if isinstance(item, Carrying) else item
 
 
 def _describe(item: Any) -> object:

@@ -1,17 +1,22 @@
 """The Python loop above a back end's solver: windows of steps, checkpoints, and failures."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from autodispatch._dispatch.call import Call
+from autodispatch._dispatch.residency import Resident
 from autodispatch._errors import SolverError
 from autodispatch._models.checks import FLOAT64
 from autodispatch._routes import places
 from autodispatch._routes.places import Array, Place
 from autodispatch._routes.protocol import Route
-from autodispatch._spec.ode import (
+from autodispatch._spec.ode import Reverse, Solve
+from autodispatch._spec.problem import Problem
+from autodispatch._spec.stages import (
     NOT_FINITE,
     STEP_TOO_SMALL,
     TOO_MANY_STEPS,
@@ -19,13 +24,12 @@ from autodispatch._spec.ode import (
     Entry,
     Limits,
     OdeTask,
-    Reverse,
-    Solve,
 )
-from autodispatch._spec.problem import Problem
 
 #: Attempts in the first window and in the longest. Each is twice as long as the one before.
 _FIRST_WINDOW, _LONGEST_WINDOW = 32, 1024
+solve_task, _reverse_task = lru_cache(Solve), lru_cache(Reverse)
+_WINDOW = Limits._fields.index("window")
 _FAILURES = {
     TOO_MANY_STEPS: "it used up max_steps={max_steps}; raise max_steps, or loosen rtol and atol "
     "(or raise dt). If that does not help, the system is stiff or blows up",
@@ -62,7 +66,6 @@ class _Checkpoint(NamedTuple):
 
 
 class _Tape(NamedTuple):
-    window: int
     clock: Array
     steps: Array
     stages: Array
@@ -78,6 +81,20 @@ class _Trail:
     stop: int = 0
 
 
+@lru_cache
+def _problem(task: OdeTask, rows: int, length: int, *given: tuple[int, ...]) -> Problem:
+    """A window of `length` attempts, for times and any inputs of the `given` shapes."""
+    n_times = given[0][0]
+    extents = (
+        *((name, *shape[:2]) for name, shape in zip(("times", "inputs"), given, strict=False)),
+        ("solution", n_times, rows),
+        ("cotangent", n_times, rows),
+        ("steps", length, rows),
+        ("stages", length * task.tableau.n_stages, rows),
+    )
+    return Problem(task, rows, 1, length, extents)  # type: ignore[arg-type]
+
+
 class Flight:
     """One solve on one route, and perhaps its reverse pass.
 
@@ -85,21 +102,27 @@ class Flight:
     runs from each again on the way back; checkpoints that outgrow a quarter are thinned in turn.
     """
 
-    def __init__(self, call: Call, route: Route, place: Place, weights: Array, course: Course):
+    def __init__(
+        self, call: Call, route: Route, place: Place, weights: Resident, course: Course
+    ) -> None:
         self.call, self.route, self.place, self.course = call, route, place, course
-        self.weights, self.dtype = weights, course.u0.dtype
+        self.resident, self.weights, self.dtype = weights, weights.on(place), course.u0.dtype
         self.n_rows, self.n_state = course.u0.shape
         given = [course.times] if course.inputs is None else [course.times, course.inputs]
         self.given = [places.move(array, place) for array in given]
+        self.given_shapes = [array.shape for array in given]
+        self.empty: Callable[..., Array] = (
+            np.empty if place is None else partial(places.buffer, place=place)
+        )
         self.shape = len(course.times), self.n_rows, self.n_state
-        self.solution = places.buffer(self.shape, self.dtype, place)
+        self.solution = self.empty(self.shape, self.dtype)
         self.n_stages = course.task.tableau.n_stages
         self.step_bytes = self.n_stages * course.u0.nbytes + 8 * len(Entry._fields) * self.n_rows
         self.budget = call.environment.machine.workspace_bytes // 2
         self.trail = _Trail()
-        self.attempts = 0
+        self.clock = course.clock
 
-    def solve(self, taped: bool) -> Array:
+    def solve(self, taped: bool = False) -> Array:
         """The solution on the host. Only after a `taped` solve can `reverse` follow."""
         course = self.course
         start = _Checkpoint(0, course.clock, places.move(course.u0, self.place))
@@ -110,7 +133,7 @@ class Flight:
 
     def reverse(self, cotangent: Array) -> tuple[Array, Array]:
         """(du0, dparams) on the host, for a host cotangent of the solution."""
-        state = places.copy(np.zeros_like(self.course.u0), self.place)
+        state = places.move(np.zeros(self.shape[1:], self.dtype), self.place)
         parts = self._unwind(self.trail, state, places.move(cotangent, self.place))
         return places.move(state, None) + cotangent[0], parts
 
@@ -118,20 +141,10 @@ class Flight:
         planned = min(_FIRST_WINDOW << min(window, 16), _LONGEST_WINDOW)
         return max(1, min(planned, self.budget // self.step_bytes))
 
-    def _launch(self, task: OdeTask, window: int, *operands: Array) -> None:
-        course, length = self.course, self._length(window)
-        rows = self.n_rows
-        n_times = len(course.times)
-        extents = (
-            ("times", n_times, course.times.shape[1]),
-            ("inputs", n_times, 1 if course.inputs is None else course.inputs.shape[1]),
-            ("solution", n_times, rows),
-            ("cotangent", n_times, rows),
-            ("steps", length, rows),
-            ("stages", length * self.n_stages, rows),
-        )
-        plan = self.call.plan(self.route, Problem(task, rows, 1, length, extents))
-        limits = np.array(course.limits._replace(window=length), FLOAT64)
+    def _launch(self, task: OdeTask, length: int, *operands: Array) -> None:
+        plan = self.call.plan(self.route, _problem(task, self.n_rows, length, *self.given_shapes))
+        limits = np.array(self.course.limits)
+        limits[_WINDOW] = length
         plan(self.weights, limits, *self.given, *operands)
 
     def _fly(self, start: _Checkpoint, stop: int | None, taped: bool) -> _Trail:
@@ -142,24 +155,27 @@ class Flight:
         while True:
             if taped:
                 self._checkpoint(trail, _Checkpoint(window, clock, state), window - start.window)
-            clock, state = clock.copy(), places.copy(state, self.place)
+            clock, state = (
+                clock.copy(),
+                state.copy() if self.place is None else places.copy(state, self.place),
+            )
             length = self._length(window)
             tape_bytes += length * self.step_bytes
             if trail.tapes and tape_bytes > self.budget:
                 trail.tapes = None
             tape = [] if trail.tapes is None else self._blank_tape(length)
-            solve = Solve(task.structure, task.solver, task.time_input, taped=bool(tape))
-            self._launch(solve, window, clock, state, self.solution, *tape)
+            solve = solve_task(task.structure, task.solver, task.time_input, bool(tape))
+            self._launch(solve, length, clock, state, self.solution, *tape)
             if trail.tapes is not None:
-                trail.tapes.append(_Tape(window, clock, *tape))
+                trail.tapes.append(_Tape(clock, *tape))
             window = trail.stop = window + 1
-            if self._arrived(Clock(*clock.T)) or window == stop:
+            if self._arrived(clock) or window == stop:
                 return trail
 
     def _blank_tape(self, length: int) -> list[Array]:
         return [
-            places.buffer((length, self.n_rows, len(Entry._fields)), FLOAT64, self.place),
-            places.buffer((length * self.n_stages, *self.shape[1:]), self.dtype, self.place),
+            self.empty((length, self.n_rows, len(Entry._fields)), FLOAT64),
+            self.empty((length * self.n_stages, *self.shape[1:]), self.dtype),
         ]
 
     def _checkpoint(self, trail: _Trail, here: _Checkpoint, n_windows: int) -> None:
@@ -180,15 +196,21 @@ class Flight:
                 part = self._unwind(self._fly(checkpoint, stop, True), state, cotangent)
                 total, stop = part if total is None else total + part, checkpoint.window
         while trail.tapes:
-            window, clock, *tape = trail.tapes.pop()
+            clock, *tape = trail.tapes.pop()
             part = np.empty(task.structure.n_params, self.dtype)
-            reverse = Reverse(task.structure, task.solver, task.time_input)
-            self._launch(reverse, window, clock, state, cotangent, *tape, part)
+            reverse = _reverse_task(task.structure, task.solver, task.time_input)
+            self._launch(reverse, len(tape[0]), clock, state, cotangent, *tape, part)
             total = part if total is None else total + part
         return total
 
-    def _arrived(self, clock: Clock[Array]) -> bool:
-        if clock.status.any():
+    @property
+    def attempts(self) -> int:
+        """The most steps that any row has tried."""
+        return int(Clock(*self.clock.T).attempts.max())
+
+    def _arrived(self, table: Array) -> bool:
+        self.clock, clock = table, Clock(*table.T)
+        if np.count_nonzero(clock.status):
             failed = int(clock.status.nonzero()[0][0])
             segment, row = divmod(failed, self.course.n_series)
             which = f"row {row}" + f" of segment {segment}" * (self.n_rows > self.course.n_series)
@@ -198,5 +220,4 @@ class Flight:
                 f"{which} stopped at t = {time:.12g}: "
                 + cause.format(max_steps=int(self.course.limits.max_steps))
             )
-        self.attempts = max(self.attempts, int(clock.attempts.max()))
         return bool(clock.cursor.min() >= self.shape[0])

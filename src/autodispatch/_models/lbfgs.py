@@ -49,7 +49,7 @@ def minimise(
     too_far = 2 * abs(first[0]) + 1, np.zeros_like(start)
 
     def guarded(vector: Array) -> tuple[float, Array]:
-        """A trial that fails reads as a finite, worse loss, from which the line search backs off."""
+        """A trial that fails reads as a finite, worse loss, so the line search backs off."""
         try:
             loss, gradient = first if np.array_equal(vector, start) else objective(vector)
         except SolverError:

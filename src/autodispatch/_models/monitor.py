@@ -133,7 +133,9 @@ class Monitor:
         model = self.model
         diverged = model._diverged
         if self._best_params is not None:
-            best = np.where(self._best_epoch[:, None] >= 0, self._best_params, self._params())
+            judged = self._best_epoch[:, None] >= 0
+            best: Array = self._params()
+            np.copyto(best, self._best_params, where=judged)
             model.params = best.reshape(model._params_shape)
             model._diverged = diverged
         none = np.empty((len(self.stopped), 0))

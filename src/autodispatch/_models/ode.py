@@ -4,16 +4,16 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from autodispatch._dispatch.call import Call
-from autodispatch._dispatch.residency import Resident
 from autodispatch._dispatch.settings import current_settings, untraced
 from autodispatch._models import checks
 from autodispatch._models.chain import Chain
-from autodispatch._models.flight import Course, Flight
+from autodispatch._models.flight import Course, Flight, solve_task
 from autodispatch._models.layers import Scale
 from autodispatch._models.lbfgs import LBFGS
 from autodispatch._models.monitor import Callback, History, Monitor
@@ -24,9 +24,9 @@ from autodispatch._models.series import Timeline
 from autodispatch._models.shooting import Shooting
 from autodispatch._routes import places
 from autodispatch._routes.places import Array, Place
-from autodispatch._routes.protocol import Route
-from autodispatch._spec.ode import Clock, Limits, Solve
+from autodispatch._spec.ode import Solve
 from autodispatch._spec.problem import Problem
+from autodispatch._spec.stages import GOING, Clock, Limits
 from autodispatch._spec.tableaus import TABLEAUS
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ class NeuralODE:
     def _task(self) -> Solve:
         """The task for the attributes as they now are, if they agree with each other."""
         structure = self.net._structure
-        task = Solve(structure, self.solver, self.time_input)
+        task = solve_task(structure, self.solver, self.time_input, False)
         if task.n_inputs < 0:
             raise ValueError(
                 f"the chain has widths {structure.widths}, but a state of {structure.n_out} needs "
@@ -97,7 +97,7 @@ class NeuralODE:
         if not u0.size:
             return places.result(shape, u0.dtype, place)
         starts, unknown = _known_rows(u0)
-        solution = self._fly(timeline, starts, lambda flight: flight.solve(taped=False))
+        solution = self._fly(self._course(timeline, starts), place, Flight.solve)
         solution[:, unknown] = np.nan
         return _for_caller(solution.reshape(shape), place)
 
@@ -117,7 +117,8 @@ class NeuralODE:
 
         du0, dparams = starts.copy(), np.zeros(self.net._params_shape, u0.dtype)
         if u0.size:
-            du0, dparams = self._fly(timeline, starts, pull_back, _GRADIENT_COST)
+            course = self._course(timeline, starts)
+            du0, dparams = self._fly(course, place, pull_back, _GRADIENT_COST)
         if unknown.any():
             du0[unknown] = dparams[:] = np.nan
         return _for_caller(du0.reshape(u0.shape), place), _for_caller(dparams, place)
@@ -182,7 +183,7 @@ class NeuralODE:
         with self.net._writer, Monitor(self.net, epochs, callback, progress) as monitor:
             course = self._course(shooting.batch, shooting.starts, shooting.n_series)
             rollout = self._course(shooting.timeline, shooting.starts[: shooting.n_series])
-            call = self._call(course, _GRADIENT_COST * max(1, monitor.epochs))
+            call = self._call(course, shooting.place, _GRADIENT_COST * max(1, monitor.epochs))
             return OdeFit(shooting, call, course, rollout, monitor, learn_starts).run(optimizer)
 
     def save(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
@@ -195,14 +196,10 @@ class NeuralODE:
         return Shooting(self.net, self._task().n_inputs, ts, observed, **options)
 
     def _objective(self, shooting: Shooting, gradient: bool) -> tuple[Any, Array]:
-        weights, place = self.net._weights, shooting.place
         course = self._course(shooting.batch, shooting.starts, shooting.n_series)
-        value, dparams, _ = self._run(
-            course,
-            weights,
-            lambda flight: shooting.evaluate(flight, weights, gradient),
-            _GRADIENT_COST if gradient else 1,
-        )
+        place, n_solves = shooting.place, _GRADIENT_COST if gradient else 1
+        evaluate = partial(shooting.evaluate, gradient=gradient)
+        value, dparams, _ = self._fly(course, place, evaluate, n_solves)
         if place is None:
             return value, dparams
         return _for_caller(np.array(value), place), _for_caller(
@@ -223,11 +220,10 @@ class NeuralODE:
         task, ts = self._task(), timeline.ts
         first = self.net._blueprints[0][0]
         mul, add = first.values(task.structure.n_in)[:, -1] if isinstance(first, Scale) else (1, 0)
-        clock = np.zeros((len(starts), len(Clock._fields)))
-        columns = Clock(*clock.T)
-        columns.origin[:], columns.direction[:] = ts[0], np.copysign(1, ts[-1] - ts[0])
-        columns.dt[:], columns.cursor[:] = self.dt or 0, 1
-        limits = Limits[float](self.rtol, self.atol, self.max_steps, 0, mul, add)
+        clock = np.empty((len(starts), len(Clock._fields)))
+        clock[:] = Clock(0, 0, t=0, dt=self.dt or 0, cursor=1, attempts=0, taken=0, status=GOING)
+        clock[:, 0], clock[:, 1] = ts[0], np.copysign(1, ts[-1] - ts[0])
+        limits = Limits(self.rtol, self.atol, self.max_steps, 0.0, mul, add)
         times = timeline.times(every_time_stops=not task.tableau.dense)
         return Course(task, limits, times, timeline.inputs, clock, starts, n_series or len(starts))
 
@@ -239,41 +235,32 @@ class NeuralODE:
         extents = (("solution", 1 if times is None else len(times), rows),)
         return Problem(task, rows, 1, steps * n_solves, extents)
 
-    def _call(self, course: Course, n_solves: int) -> Call:
-        """The solver's driver works from the host, so its data counts as lying there."""
+    def _call(self, course: Course, place: Place, n_solves: int) -> Call:
         problem = self._problem(len(course.u0), n_solves, course.times)
-        key, cache = (problem, current_settings()), self.net._prepared
-        return cache.get(key) or cache.keep(key, Call(problem, None))  # type: ignore[no-any-return]
-
-    def _run(
-        self, course: Course, weights: Resident, use: Callable[[Flight], T], n_solves: int
-    ) -> T:
-        call = self._call(course, n_solves)
-
-        def job(route: Route, place: Place) -> T:
-            return use(Flight(call, route, place, weights.on(place), course))
-
-        return call.run(job, [weights])
+        key, cache = (problem, place, current_settings()), self.net._prepared
+        return cache.get(key) or cache.keep(key, Call(problem, place))  # type: ignore[no-any-return]
 
     def _fly(
-        self, timeline: Timeline, starts: Array, use: Callable[[Flight], T], n_solves: int = 1
+        self, course: Course, place: Place, use: Callable[[Flight], T], n_solves: int = 1
     ) -> T:
-        return self._run(self._course(timeline, starts), self.net._weights, use, n_solves)
+        """Route a job whose caller's data lies at `place`."""
+        call, weights = self._call(course, place, n_solves), self.net._weights
+        return call.run(lambda route, at: use(Flight(call, route, at, weights, course)), [weights])
 
     def _attempts(self, u0: Any, ts: Any) -> int:
         """Solve, and return the most steps that any row tried."""
 
         def count(flight: Flight) -> int:
-            flight.solve(taped=False)
+            flight.solve()
             return flight.attempts
 
-        u0, _, timeline = self._initial(u0, ts, None)
+        u0, place, timeline = self._initial(u0, ts, None)
         with untraced():
-            return self._fly(timeline, _known_rows(u0)[0], count)
+            return self._fly(self._course(timeline, _known_rows(u0)[0]), place, count)
 
 
 def _known_rows(u0: Array) -> tuple[Array, Array]:
-    """u0 as (rows, n), in which a row with a NaN is made a copy of a good one, and which those are."""
+    """u0 as (rows, n) with a good row in place of each that has a NaN, and which those are."""
     starts = u0.reshape(-1, u0.shape[-1])
     unknown = np.isnan(starts).any(axis=1)
     if unknown.any():

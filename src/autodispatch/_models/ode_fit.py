@@ -51,13 +51,13 @@ class OdeFit:
         return self.call.run(job, [self.net._weights])
 
     def _flight(self, weights: Resident, course: Course) -> Flight:
-        return Flight(self.call, self.route, self.place, weights.on(self.place), course)
+        return Flight(self.call, self.route, self.place, weights, course)
 
     def _evaluate(
         self, weights: Resident, starts: Array, gradient: bool = True
     ) -> tuple[float, Array, Array]:
         flight = self._flight(weights, replace(self.course, u0=starts))
-        return self.shooting.evaluate(flight, weights, gradient)
+        return self.shooting.evaluate(flight, gradient)
 
     def _descend(self, optimizer: Any) -> None:
         """An update stands once the weights that it gave have been solved with."""
@@ -111,7 +111,7 @@ class OdeFit:
         if shooting.segments.count > 1:
             course = replace(self.rollout, u0=self.starts[: shooting.n_series])
             try:
-                solution = self._flight(weights, course).solve(taped=False)
+                solution = self._flight(weights, course).solve()
             except SolverError:
                 history.rollout_loss = math.inf
             else:

@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, overload
 
 import numpy as np
@@ -15,6 +14,7 @@ from autodispatch._dispatch.settings import current_settings
 from autodispatch._errors import DivergenceError
 from autodispatch._models import checks
 from autodispatch._models.network import Network
+from autodispatch._models.parameters import Parameters
 from autodispatch._routes import places
 from autodispatch._routes.places import Array, Place
 from autodispatch._routes.protocol import Plan, Route
@@ -117,7 +117,7 @@ class Optimizer:
         Optimizer.__init__(fresh, **self._hyperparameters)
         return fresh
 
-    def _bind(self, model: "Network | Parameters") -> State:
+    def _bind(self, model: Network | Parameters) -> State:
         """The state for `model`, fresh if there is none. Nothing changes until an update."""
         owner = model._owner if isinstance(model, Parameters) else model
         if self._state is not None and self._owner is not None:
@@ -157,7 +157,7 @@ class Optimizer:
 
     def _advance(
         self,
-        model: "Network | Parameters",
+        model: Network | Parameters,
         plan: Plan,
         place: Place,
         arguments: list[Any],
@@ -222,34 +222,6 @@ class Optimizer:
             call.run(job, [target._weights, self._bind(target).moments], writes=True)
         if isinstance(target, Parameters):
             target.write_back()
-
-
-class Parameters:
-    """A caller's own array, seen as a model for the length of one update."""
-
-    def __init__(self, array: Any) -> None:
-        is_array = hasattr(array, "flags") and hasattr(array, "dtype")
-        if not is_array or array.dtype not in (np.float32, np.float64) or not array.size:
-            raise TypeError(
-                f"update takes a Chain, an Ensemble, or a float32 or float64 array that is not "
-                f"empty, but was given {array!r}"
-            )
-        if not getattr(array.flags, "writeable", True):
-            raise ValueError("the array is read-only; pass the model itself, or a copy")
-        self._array, self._dtype = array, array.dtype
-        self._owner = (
-            array if array.base is None or not hasattr(array.base, "flags") else array.base
-        )
-        self._params_shape, self._n_weights = (array.size,), array.size
-        self._signature = f"an array of {array.dtype} {array.shape}"
-        self._weights = Resident(places.contiguous(array, array.dtype))
-        self._diverged: tuple[int, ...] = ()
-        self._writer = nullcontext()
-
-    def write_back(self) -> None:
-        place = places.place_of(self._array)
-        new = self._weights.on(place)
-        self._array[...] = new if place is None else places.deliver(new, place)
 
 
 class SGD(Optimizer):

@@ -1,7 +1,7 @@
 """Times, inputs and observations, checked, and cut into segments for multiple shooting."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,9 @@ from autodispatch._models import checks
 from autodispatch._models.checks import FLOAT64, Dtype
 from autodispatch._routes.places import Array
 
+#: A loop passes the same times again and again. Up to this many are checked only once.
+_REMEMBERED_TIMES = 4096
+
 
 @dataclass(frozen=True)
 class Timeline:
@@ -17,6 +20,7 @@ class Timeline:
 
     ts: Array
     inputs: Array | None
+    _times: dict[bool, Array] = field(default_factory=dict)
 
     @staticmethod
     def of(ts: Any, inputs: Any, rows: tuple[int, ...], n_inputs: int, dtype: Dtype) -> "Timeline":
@@ -26,14 +30,14 @@ class Timeline:
             wanted = "(T,)" + (f", or (T, {rows[0]}) for each row's own" if rows else "")
             raise ValueError(f"ts has shape {ts.shape}; give one or more times, shaped {wanted}")
         ts = ts.reshape(len(ts), -1) if ts.size else np.arange(len(ts), dtype=float)[:, None]
-        _check_monotonic(ts)
+        plain = _remembered(ts.tobytes(), len(ts)) if ts.size <= _REMEMBERED_TIMES else _checked(ts)
         if inputs is None:
             if n_inputs:
                 raise ValueError(
                     f"the chain takes {n_inputs} more feature(s) than the state and any time; "
                     f"pass them as inputs, set time_input=True, or narrow its first layer"
                 )
-            return Timeline(ts, None)
+            return plain
         inputs = checks.host_floats(inputs, dtype, "inputs")
         if not n_inputs or inputs.shape not in ((len(ts), n_inputs), (len(ts), *rows, n_inputs)):
             raise ValueError(
@@ -46,6 +50,8 @@ class Timeline:
 
     def times(self, every_time_stops: bool) -> Array:
         """The solver's `times`: each time counted from the first, and the next stop after it."""
+        if (times := self._times.get(every_time_stops)) is not None:
+            return times
         elapsed = abs(self.ts - self.ts[0])
         following = np.concatenate([elapsed[1:], elapsed[-1:]])
         if every_time_stops:
@@ -58,10 +64,16 @@ class Timeline:
             stops = np.minimum.accumulate(np.where(changes, following, elapsed[-1])[::-1])[::-1]
         times = np.empty((*np.broadcast_shapes(elapsed.shape, stops.shape), 2))
         times[..., 0], times[..., 1] = elapsed, stops
+        self._times[every_time_stops] = times
         return times
 
 
-def _check_monotonic(ts: Array) -> None:
+@lru_cache(maxsize=16)
+def _remembered(content: bytes, n_times: int) -> Timeline:
+    return _checked(np.frombuffer(content).reshape(n_times, -1))
+
+
+def _checked(ts: Array) -> Timeline:
     gaps = ts[1:] - ts[:-1]
     good = gaps * np.sign(gaps[:1]) > 0
     if not (good.all() and np.isfinite(ts).all()):
@@ -73,6 +85,7 @@ def _check_monotonic(ts: Array) -> None:
             + f" in row {row}" * (ts.shape[1] > 1)
             + "; sort the times and drop repeated ones"
         )
+    return Timeline(ts, None)
 
 
 @dataclass(frozen=True)
@@ -86,7 +99,7 @@ class Segments:
     count: int
 
     def __post_init__(self) -> None:
-        if checks.whole(self.count, "segments") > max(1, self.n_times - 1):
+        if self.count > max(1, self.n_times - 1):
             raise ValueError(
                 f"segments={self.count} is more than the {self.n_times - 1} intervals between "
                 f"{self.n_times} times; use fewer segments"
@@ -95,8 +108,7 @@ class Segments:
     @cached_property
     def bounds(self) -> Array:
         length, n_longer = divmod(self.n_times - 1, self.count)
-        index = np.arange(self.count + 1)
-        return index * length + np.minimum(index, n_longer)
+        return np.array([i * length + min(i, n_longer) for i in range(self.count + 1)])
 
     @cached_property
     def _times(self) -> Array:

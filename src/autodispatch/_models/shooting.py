@@ -1,5 +1,6 @@
 """The loss of an ODE against a series, by single or multiple shooting."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from autodispatch._routes import places
 from autodispatch._routes.places import Array
 from autodispatch._spec.problem import Problem
 from autodispatch._spec.tasks import Compare
+
+_segments = lru_cache(Segments)
 
 
 class Shooting:
@@ -54,7 +57,7 @@ class Shooting:
                 f"observed has {len(observed)} times but ts has {len(self.timeline.ts)}; "
                 f"pass observed.T if times are in columns"
             )
-        self.segments = Segments(len(observed), segments)
+        self.segments = _segments(len(observed), checks.whole(segments, "segments"))
         self.continuity = checks.number(continuity, "continuity")
         check_penalty(penalty)
         weight = None if weight is None else checks.host_floats(weight, dtype, "weight")
@@ -96,14 +99,14 @@ class Shooting:
             starts = _shaped(given, self.net.dtype, "starts", (len(firsts), *shape)).copy()
             unknown = ~np.isfinite(starts)
         else:
-            starts = self.observed[firsts]
+            starts = self.observed.take(firsts, axis=0)
             unknown = ~np.isfinite(starts)
             if self.masked is not None:
                 unknown |= self.masked[firsts]
             if u0 is not None:
                 starts[0] = _shaped(u0, self.net.dtype, "u0", shape)
                 unknown[0] = ~np.isfinite(starts[0])
-        if unknown.any():
+        if np.count_nonzero(unknown):
             segment = int(np.argwhere(unknown)[0, 0])
             raise ValueError(
                 f"segment {segment} would start at time number {firsts[segment]} from a state "
@@ -133,13 +136,11 @@ class Shooting:
         call(weights, predictions, *self.data, value, cotangent, *pull)
         return float(value), cotangent, pull[0] if pull else None
 
-    def evaluate(
-        self, flight: Flight, weights: Resident, gradient: bool
-    ) -> tuple[float, Array, Array]:
+    def evaluate(self, flight: Flight, gradient: bool) -> tuple[float, Array, Array]:
         """The objective along a flight from the starts, and if asked (dparams, dstarts)."""
         segments = self.segments
         solution = flight.solve(taped=gradient)
-        value, cotangent, pull = self.compare(weights, segments.predictions(solution))
+        value, cotangent, pull = self.compare(flight.resident, segments.predictions(solution))
         if segments.count > 1:
             gaps = segments.gaps(solution)
             value += self.continuity * float(np.mean(np.square(gaps, dtype=float)))

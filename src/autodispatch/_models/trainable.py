@@ -68,7 +68,7 @@ class Trainable(Network):
                     for target in [y, *labels]:
                         bound = self._bind(x, target, loss, weight, penalty, False)
                         if op == "grad":
-                            self._differentiate(*bound)
+                            self._differentiate(*bound, penalty)
                         else:
                             training.step(self.copy(), *bound, rule._without_state())
 

@@ -76,6 +76,9 @@ class Objective:
         return add_penalty(chain, self.penalised, l1, l2, loss)
 
 
+MEAN_SQUARED_ERROR = Objective()
+
+
 def add_penalty(chain: Passes, penalised: Penalised, l1: Expr, l2: Expr, loss: Expr) -> Tile:
     """loss + l1 sum|w| + l2 sum(w^2) / 2."""
     p = chain.p

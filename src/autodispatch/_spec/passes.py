@@ -59,14 +59,7 @@ class Passes:
         softmax = names[-1] == SOFTMAX and not logits
         if softmax or logits:
             names[-1] = "identity"
-        h = p.stored(x)
-        for index, (name, matrix) in enumerate(zip(names, structure.matrices, strict=True)):
-            activate = partial(self._activate, name, index, record is not None)
-            y, *saved = p.multiply(h, matrix, activate)
-            if record is not None:
-                record.inputs.append(h)
-                record.slopes.append(saved[0] if saved else self._slope(name, index, y, y))
-            h = y
+        h = self._layers(x, names, record)
         if softmax:
             _, powers, total = exponentials(p, h)
             h = p.let(powers * (1 / total))
@@ -75,6 +68,30 @@ class Passes:
         if structure.scales_output:
             mul, add = self.scale("output")
             h = p.let(h * mul + add)
+        return h
+
+    def rehearse(self, x: Expr) -> Record:
+        """A forward pass for its record alone, to which a linear last layer adds nothing."""
+        record, last = Record(), self.structure.layers[-1]
+        if last.activation != "identity":
+            self.forward(x, record)
+            return record
+        record.inputs.append(
+            self._layers(x, [each.activation for each in self.structure.layers[:-1]], record)
+        )
+        record.slopes.append(None)
+        return record
+
+    def _layers(self, x: Expr, names: list[str], record: Record | None) -> Tile:
+        """The first `len(names)` layers, with those activations."""
+        h = self.p.stored(x)
+        for index, (name, matrix) in enumerate(zip(names, self.structure.matrices, strict=False)):
+            activate = partial(self._activate, name, index, record is not None)
+            y, *saved = self.p.multiply(h, matrix, activate)
+            if record is not None:
+                record.inputs.append(h)
+                record.slopes.append(saved[0] if saved else self._slope(name, index, y, y))
+            h = y
         return h
 
     def backward(self, record: Record, cotangent: Expr, *, dx: bool, dparams: bool) -> Tile:

@@ -74,7 +74,7 @@ class Problem(NamedTuple):
         return 1 if operand.access == "read" else self.members, self.rows, operand.width
 
     def strides(self, operand: Operand) -> tuple[int, int]:
-        """Elements from one slot, and from one row, to the next: 0 along an axis that broadcasts."""
+        """Elements from one slot, and one row, to the next: 0 along an axis that broadcasts."""
         slots, rows, width = self.shape(operand)
         return rows * width * (slots > 1), width * (rows > 1)
 

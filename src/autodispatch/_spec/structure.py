@@ -31,6 +31,14 @@ class Structure:
     scales_input: bool = False
     scales_output: bool = False
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Of numbers alone: a string's hash differs in a process that this is pickled to."""
+        return hash(self.widths)
+
     @staticmethod
     def mlp(widths: Sequence[int], activation: str, dtype: str) -> Structure:
         names = [activation] * (len(widths) - 2) + ["identity"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from autodispatch._spec.builder import Builder
 from autodispatch._spec.expr import INDEX, WIDE, cast, equal
-from autodispatch._spec.objective import Objective
+from autodispatch._spec.objective import MEAN_SQUARED_ERROR, Objective
 from autodispatch._spec.passes import Passes, Record
 from autodispatch._spec.problem import ChainTask
 from autodispatch._spec.program import Feature
@@ -27,7 +27,7 @@ class Evaluate(ChainTask):
     """weights, x, y, [weight], [penalty] -> loss"""
 
     op = "forward"
-    objective: Objective = Objective()
+    objective: Objective = MEAN_SQUARED_ERROR
 
     def write(self, p: Builder) -> None:
         chain = Passes(p, self.structure)
@@ -55,7 +55,7 @@ class Compare(ChainTask):
     """
 
     op = "grad"
-    objective: Objective = Objective()
+    objective: Objective = MEAN_SQUARED_ERROR
 
     def write(self, p: Builder) -> None:
         chain, n_out = Passes(p, self.structure), self.structure.n_out
@@ -79,9 +79,9 @@ class Vjp(ChainTask):
 
     def write(self, p: Builder) -> None:
         structure = self.structure
-        chain, record = Passes(p, structure), Record()
+        chain = Passes(p, structure)
         x, cotangent = p.rows("x", structure.n_in), p.rows("cotangent", structure.n_out)
-        chain.forward(chain.scale_input(p.read(x)), record)
+        record = chain.rehearse(chain.scale_input(p.read(x)))
         pulled = chain.backward(record, p.read(cotangent), dx=self.dx, dparams=self.dparams)
         if self.dx:
             p.write(p.rows("dx", structure.n_in, "write"), pulled)

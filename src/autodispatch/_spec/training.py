@@ -16,7 +16,7 @@ from autodispatch._spec.expr import (
     sqrt,
     where,
 )
-from autodispatch._spec.objective import Objective
+from autodispatch._spec.objective import MEAN_SQUARED_ERROR, Objective
 from autodispatch._spec.passes import Passes
 from autodispatch._spec.problem import ChainTask, Task
 from autodispatch._spec.program import BATCH, ITERATION, ROW, Operand, View
@@ -121,7 +121,7 @@ class Step(ChainTask):
 
     op = "step"
     kept = frozenset({*State._fields, "gradient", "penalty", "order"})
-    objective: Objective = Objective()
+    objective: Objective = MEAN_SQUARED_ERROR
     rule: str = "adam"
     shuffled: bool = False
 

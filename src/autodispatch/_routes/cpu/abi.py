@@ -62,12 +62,17 @@ class Pool(IntEnum):
     N_TASKS = 3
     N_DONE = 8
     BUSY = 16
-    #: A line for each thread: whether it is parked, and the lock that it parks on.
+    #: A line of `Worker` words for each thread.
     WORKERS = 24
 
 
-WORDS_PER_WORKER = CACHE_LINE // 8
-PARKED, LOCK = 0, 1
+class Worker(IntEnum):
+    PARKED = 0
+    LOCK = 1
+    #: The system's number for the thread, and one more than the core that it is kept off.
+    NATIVE_ID = 2
+    AVOIDS = 3
+    SIZE = CACHE_LINE // 8
 
 
 class Door(IntEnum):
@@ -85,9 +90,11 @@ class Slot(IntEnum):
     KIND = 0
     #: The object itself, or an array's dtype.
     OBJECT = 1
-    N_BYTES = 2
-    N_AXES = 3
-    SHAPE = 4
+    #: An operand that comes with the object, or 0.
+    CARRIED = 2
+    N_BYTES = 3
+    N_AXES = 4
+    SHAPE = 5
     SIZE = SHAPE + MOST_AXES
 
 

@@ -47,7 +47,7 @@ def define_enter(module: Any, name: str, launch: Code) -> None:
     code.builder.ret(none.value)
 
 
-def _object(code: Code, function: str | Pointer, *arguments: Any) -> Pointer:
+def _object(code: Code, function: str | Pointer | Code, *arguments: Any) -> Pointer:
     return Pointer(code, code.call(function, *arguments, result=ADDRESS), WORD)
 
 
@@ -111,8 +111,12 @@ def _define_go_through(module: Any, launch: Code) -> Code:
         operands[count[0]] = array
         count[0] += 1
 
-    with code.each(0, n_args) as i, code.when(_slot(door, i)[Slot.KIND].differs(SlotKind.SAME)):
-        add_operand(args.follow(i))
+    with code.each(0, n_args) as i:
+        slot = _slot(door, i)
+        with code.when(slot[Slot.KIND].differs(SlotKind.SAME)):
+            add_operand(args.follow(i))
+        with code.when(slot[Slot.CARRIED].differs(0)):
+            add_operand(slot.follow(Slot.CARRIED))
 
     results = _object(code, "PyTuple_New", n_results)
 

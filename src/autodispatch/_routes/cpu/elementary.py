@@ -114,7 +114,7 @@ def _expm1(x: Expr) -> Expr:
 
 @cache
 def _tanh_ratio(degree: int = 4, reach: float = 8.5) -> tuple[list[float], list[float]]:
-    """P and Q such that tanh x = x P(x^2) / Q(x^2), by iterated least squares on P - Q tanh(x) / x."""
+    """P and Q for tanh x = x P(x^2) / Q(x^2), by iterated least squares on P - Q tanh(x) / x."""
     x = reach * np.cos(np.pi / 2 * (np.arange(200) + 0.5) / 200)
     ratio, powers = np.tanh(x) / x, np.vander(np.square(x / reach), degree + 1, increasing=True)
     system, q = np.hstack([powers[:, 1:], -ratio[:, None] * powers[:, 1:]]), np.eye(degree + 1)[0]
@@ -198,7 +198,7 @@ def _wave(x: Expr, phase: float) -> Expr:
     return Apply(x.dtype, x.width, "libm_cos" if phase else "libm_sin", (far, x, near))
 
 
-#: In terms of the other primitives, and of reinterpret, left_shift, copysign, libm_sin and libm_cos.
+#: In terms of the other primitives, and reinterpret, left_shift, copysign, libm_sin and libm_cos.
 _EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
     "expm1": _expm1,

@@ -203,7 +203,7 @@ class Emitter(ABC):
         """The address, or one for each row, as an integer."""
         operand, builder = location.operand, self.builder
         strides = (OperandWord.SLOT_STRIDE, OperandWord.ROW_STRIDE)
-        steps = [*(self.context.word_of(operand, which) for which in strides), 1]
+        steps: list[Index] = [*(self.context.word_of(operand, which) for which in strides), 1]
         address = self.context.data(operand).address.value
         for index, step in zip(location.indices, steps, strict=True):
             parts = [printer(index), word(step * ITEMSIZE[operand.dtype]), address]

@@ -34,9 +34,9 @@ _PACK_FROM_BYTES, PACK_FROM_ROWS = 128 << 10, 128
 class Scratch:
     """Byte offsets for one block of statements.
 
-    With lanes across rows, a tile is (width, `stride`), and `spare` holds a block's deltas by
-    row, or swallows masked writes, and `packs` holds copies of large matrices. With lanes across features, a tile is one padded row, and
-    `queues` holds the waiting sources and deltas of each matrix.
+    With lanes across rows, a tile is (width, `stride`); `spare` holds a block's deltas by row, or
+    swallows masked writes; and `packs` holds copies of large matrices. With lanes across features,
+    a tile is one padded row, and `queues` holds the waiting sources and deltas of each matrix.
     """
 
     lanes: int

@@ -1,20 +1,19 @@
 """The code that all kernels share: the launcher, and the pool of threads behind it."""
 
 import os
+import sys
 from typing import Any
 
 from llvmlite import ir
 
 from autodispatch._routes.cpu.abi import (
     CACHE_LINE,
-    LOCK,
     MOST_OPERANDS,
-    PARKED,
-    WORDS_PER_WORKER,
     ArrayWord,
     Frame,
     Header,
     Pool,
+    Worker,
 )
 from autodispatch._routes.cpu.code import ADDRESS, BYTE, I32, VOID, WORD, Code, Index, Int, Pointer
 from autodispatch._routes.cpu.door import define_enter
@@ -22,10 +21,13 @@ from autodispatch._routes.machine import Target
 
 #: A call whose workspace fits in this takes it from the stack.
 _STACK_BYTES = 64 << 10
-#: A waiting thread offers its core to others after this many spins. A worker parks after
-#: `_YIELDS` such offers, a few hundred microseconds: long enough to bridge a training step.
-_SPINS, _YIELDS = 128, 96
+#: A worker parks after this many spins, 60 to 300 microseconds: enough to bridge a training step.
+#: It never yields instead, which would hand whole time slices to any thread that spins beside it.
+_SPINS_BEFORE_PARKING = 4096
+#: A caller that waits for a worker does yield, in case that worker needs its core.
+_SPINS_BEFORE_YIELDING = 256
 _YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
+_CPU_SET_BYTES = 128
 _X86_FLUSH_TO_ZERO, _ARM_FLUSH_TO_ZERO = 0x8040, 1 << 24
 
 
@@ -75,14 +77,12 @@ class NativeWriter:
         return code
 
     def _relax(self, code: Code, n_spins: Pointer) -> None:
-        """One turn of a wait, so that threads which outnumber the cores still get on."""
+        """One turn of a wait."""
         if self.target.is_x86:
             code.call("llvm.x86.sse2.pause")
         elif self.target.is_arm:
             code.call("llvm.aarch64.isb", I32(15))
         n_spins[0] += 1
-        with code.when((n_spins[0] & (_SPINS - 1)).equals(0)):
-            code.call(_YIELD, result=I32)
 
     @staticmethod
     def _has_work(claim: Int, thread: Index) -> Any:
@@ -118,16 +118,20 @@ class NativeWriter:
             pool[Pool.N_DONE] = 0
             (pool + Pool.CLAIM).atomically("xchg", n_threads * (1 << 32) + n_tasks)
             with code.each(1, n_threads) as thread:
-                worker = pool + Pool.WORKERS + thread * WORDS_PER_WORKER
-                parked = worker + PARKED
+                worker = pool + Pool.WORKERS + thread * Worker.SIZE
+                if sys.platform == "linux":
+                    _keep_off_this_core(code, worker)
+                parked = worker + Worker.PARKED
                 with code.when(parked.watch().equals(1)), code.when(parked.replace(1, 0)):
-                    code.call("PyThread_release_lock", worker.follow(LOCK))
+                    code.call("PyThread_release_lock", worker.follow(Worker.LOCK))
             code.call(self.claim, pool, 0)
             n_spins = code.stack(WORD)
             n_spins[0] = 0
             with code.forever() as proceed_if:
                 proceed_if((pool + Pool.N_DONE).watch() < n_tasks)
                 self._relax(code, n_spins)
+                with code.when((n_spins[0] & (_SPINS_BEFORE_YIELDING - 1)).equals(0)):
+                    code.call(_YIELD, result=I32)
             (pool + Pool.BUSY).atomically("xchg", 0)
             code.builder.ret_void()
         with code.each(0, n_tasks) as index:
@@ -139,7 +143,7 @@ class NativeWriter:
         """serve(pool, thread): a worker's whole life. Its lock is held whenever it is awake."""
         code = self._function("serve", [ADDRESS, WORD])
         pool, thread = code.arguments
-        worker = pool + Pool.WORKERS + thread * WORDS_PER_WORKER
+        worker = pool + Pool.WORKERS + thread * Worker.SIZE
         code.call(self.flush_to_zero)
         n_spins = code.stack(WORD)
         n_spins[0] = 0
@@ -148,16 +152,18 @@ class NativeWriter:
                 code.call(self.claim, pool, thread)
                 n_spins[0] = 0
             self._relax(code, n_spins)
-            with code.when(n_spins[0] >= _SPINS * _YIELDS):
-                (worker + PARKED).atomically("xchg", 1)
+            with code.when(n_spins[0] >= _SPINS_BEFORE_PARKING):
+                (worker + Worker.PARKED).atomically("xchg", 1)
                 # A job posted just before that found no one to wake, so look once more.
                 with (
                     code.when(self._has_work((pool + Pool.CLAIM).watch(), thread)),
-                    code.when((worker + PARKED).replace(1, 0)),
+                    code.when((worker + Worker.PARKED).replace(1, 0)),
                 ):
                     n_spins[0] = 0
                 with code.when(n_spins[0] > 0):
-                    code.call("PyThread_acquire_lock", worker.follow(LOCK), I32(1), result=I32)
+                    code.call(
+                        "PyThread_acquire_lock", worker.follow(Worker.LOCK), I32(1), result=I32
+                    )
                     n_spins[0] = 0
         code.builder.unreachable()
 
@@ -205,3 +211,22 @@ class NativeWriter:
         code.call("Py_IncRef", plan)
         builder.ret(plan.value)
         return code
+
+
+def _keep_off_this_core(code: Code, worker: Pointer) -> None:
+    """Let the worker run wherever the caller may, except where the caller is.
+
+    When no core is idle, as while BLAS's threads spin after a call, Linux wakes a worker on the
+    caller's own core and leaves it there for a tenth of a second.
+    """
+    builder, thread = code.builder, worker[Worker.NATIVE_ID]
+    core = Int(code, builder.sext(code.call("sched_getcpu", result=I32), WORD))
+    known = builder.and_(builder.and_(core >= 0, core < 8 * _CPU_SET_BYTES), thread > 0)
+    with code.when(builder.and_(known, worker[Worker.AVOIDS].differs(core + 1))):
+        worker[Worker.AVOIDS], cores = core + 1, code.stack(WORD, _CPU_SET_BYTES // 8)
+        status = code.call("sched_getaffinity", I32(0), _CPU_SET_BYTES, cores, result=I32)
+        with code.when(builder.icmp_signed("==", status, I32(0))):
+            bit = builder.shl(WORD(1), (core & 63).value)
+            cores[core >> 6] &= Int(code, builder.not_(bit))
+            thread_id = builder.trunc(thread.value, I32)
+            code.call("sched_setaffinity", thread_id, _CPU_SET_BYTES, cores, result=I32)

@@ -9,10 +9,11 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+import llvmlite.binding as llvm
 import numpy as np
 
 from autodispatch._routes.cpu import compiler
-from autodispatch._routes.cpu.abi import CACHE_LINE, LOCK, WORDS_PER_WORKER, Header, Pool, Words
+from autodispatch._routes.cpu.abi import CACHE_LINE, Header, Pool, Words, Worker
 from autodispatch._routes.machine import MOST_THREADS, target
 from autodispatch._routes.protocol import Plan
 
@@ -60,7 +61,7 @@ class Runtime:
     def __init__(self) -> None:
         for name in _PYTHON_SYMBOLS:
             address = ctypes.cast(getattr(ctypes.pythonapi, name), _ADDRESS).value
-            compiler.llvm.add_symbol(name, address)
+            llvm.add_symbol(name, address)
         self._library = library = compiler.load("runtime", _definer)
         self.flush_to_zero = ctypes.PYFUNCTYPE(_WORD)(library.address("flush_to_zero"))
         self.set_mode = ctypes.PYFUNCTYPE(None, _WORD)(library.address("set_mode"))
@@ -74,16 +75,21 @@ class Runtime:
         self._new_function = _python("PyCFunction_NewEx", _OBJECT, _ADDRESS, _OBJECT, _ADDRESS)
         self._new_pool()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._new_pool)
+            os.register_at_fork(after_in_child=self._forget_workers)
         # Workers outlive the interpreter's shutdown, so their code and their pool must as well.
         _python("Py_IncRef", None, _OBJECT)(self)
 
     def _new_pool(self) -> None:
-        n_words = Pool.WORKERS + MOST_THREADS * WORDS_PER_WORKER
+        n_words = Pool.WORKERS + MOST_THREADS * Worker.SIZE
         memory = _python("PyMem_RawCalloc", _ADDRESS, ctypes.c_size_t, ctypes.c_size_t)
         address = memory(8 * n_words + CACHE_LINE, 1)
         self._pool = (_WORD * n_words).from_address(address + -address % CACHE_LINE)
         self._n_threads, self._growing = 1, threading.Lock()
+
+    def _forget_workers(self) -> None:
+        """A forked child has none. A plan that it inherited must not steer its parent's."""
+        ctypes.memset(self._pool, 0, ctypes.sizeof(self._pool))
+        self._new_pool()
 
     def _start_workers(self, n_threads: int) -> None:
         """A worker that cannot be started is only missed: the caller runs what is unclaimed."""
@@ -91,12 +97,13 @@ class Runtime:
             while self._n_threads < n_threads:
                 lock = _python("PyThread_allocate_lock", _ADDRESS)()
                 _python("PyThread_acquire_lock", ctypes.c_int, _ADDRESS, ctypes.c_int)(lock, 1)
-                thread = self._n_threads
-                self._pool[Pool.WORKERS + thread * WORDS_PER_WORKER + LOCK] = lock
-                arguments = ctypes.addressof(self._pool), thread
-                self._n_threads += 1
-                name = f"autodispatch-{thread}"
-                threading.Thread(target=self._serve, args=arguments, name=name, daemon=True).start()
+                thread, self._n_threads = self._n_threads, self._n_threads + 1
+                words = Pool.WORKERS + thread * Worker.SIZE
+                self._pool[words + Worker.LOCK] = lock
+                name, arguments = f"autodispatch-{thread}", (ctypes.addressof(self._pool), thread)
+                worker = threading.Thread(None, self._serve, name, arguments, daemon=True)
+                worker.start()
+                self._pool[words + Worker.NATIVE_ID] = worker.native_id or 0
 
     def plan(self, library: compiler.Library, words: list[int], interruptible: bool) -> Plan:
         """The callable for a kernel and a header, whose addresses are filled in here."""

@@ -21,12 +21,19 @@ class Like(NamedTuple):
     written: bool = False
 
 
+class Carrying(NamedTuple):
+    """That very object, for which the plan is given `operand`."""
+
+    owner: object
+    operand: object
+
+
 def table(
     plan: Plan | None, arguments: Sequence[object], results: Sequence[object]
 ) -> Words | None:
     """Describe a call of `plan`, if that is a bare kernel.
 
-    An argument is a `Like`, which is the plan's next operand, or else must be that very object.
+    An argument is a `Like` or `Carrying`, the plan's next operand, or else must be that object.
     A result is a `Like` or `float`, which are its remaining operands, or else is that object.
     """
     header = getattr(plan, "__self__", None)
@@ -50,7 +57,9 @@ def table(
         if isinstance(item, Like):
             kind = SlotKind.OUT if item.written else SlotKind.ARRAY
             n_bytes = prod(item.shape) * item.dtype.itemsize
-            fields = [kind, id(item.dtype), n_bytes, len(item.shape), *item.shape]
+            fields = [kind, id(item.dtype), 0, n_bytes, len(item.shape), *item.shape]
+        elif isinstance(item, Carrying):
+            fields = [SlotKind.SAME, id(item.owner), id(item.operand)]
         else:
             fields = [SlotKind.FLOAT if item is float else SlotKind.SAME, id(item)]
         slot[: len(fields)] = fields

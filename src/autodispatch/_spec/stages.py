@@ -1,0 +1,147 @@
+"""What a solve of du/dt = chain(u, inputs, t) and its reverse pass share.
+
+Rows advance together, each with its own time and step size. Time is float64 and counts up from
+zero: the caller's time is origin + direction t.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from autodispatch._spec.builder import Builder
+from autodispatch._spec.expr import (
+    INDEX,
+    WIDE,
+    Expr,
+    Value,
+    as_expr,
+    cast,
+    maximum,
+    minimum,
+)
+from autodispatch._spec.passes import Passes
+from autodispatch._spec.problem import ChainTask
+from autodispatch._spec.program import Access, Operand, Tile
+from autodispatch._spec.tableaus import TABLEAUS, Tableau
+
+T = TypeVar("T")
+GOING, TOO_MANY_STEPS, STEP_TOO_SMALL, NOT_FINITE = range(4)
+
+
+class Clock(NamedTuple, Generic[T]):
+    """A row's progress. `cursor` is the next time to save; `taken` counts this call's steps."""
+
+    origin: T
+    direction: T
+    t: T
+    dt: T
+    cursor: T
+    attempts: T
+    taken: T
+    status: T
+
+
+class Limits(NamedTuple, Generic[T]):
+    """`window` bounds the attempts of one call. The chain sees time * time_mul + time_add."""
+
+    rtol: T
+    atol: T
+    max_steps: T
+    window: T
+    time_mul: T
+    time_add: T
+
+
+class Entry(NamedTuple, Generic[T]):
+    """A step on the tape. It saved times first..stop; unless `fresh`, it reused the last slope."""
+
+    t: T
+    dt: T
+    end: T
+    first: T
+    stop: T
+    fresh: T
+
+
+def columns_of(tile: Tile) -> list[Tile]:
+    return [tile.columns(index, 1) for index in range(tile.width)]
+
+
+@dataclass(frozen=True)
+class OdeTask(ChainTask):
+    """Both passes begin with the operands weights, limits, times, [inputs], clock.
+
+    times[i] holds the i-th time to save, and the next time after it at which a step must end.
+    """
+
+    op = "ode"
+    kept = frozenset({"weights", "steps", "stages"})
+    solver: str = "tsit5"
+    time_input: bool = False
+
+    @property
+    def tableau(self) -> Tableau:
+        return TABLEAUS[self.solver]
+
+    @property
+    def n_inputs(self) -> int:
+        return self.structure.n_in - self.structure.n_out - self.time_input
+
+
+class Stages:
+    """The first operands, and how a stage reaches the chain. `access` is to the clock and tape."""
+
+    def __init__(self, p: Builder, task: OdeTask, access: Access) -> None:
+        self.p, self.task, self.tableau = p, task, task.tableau
+        self.n_state = task.structure.n_out
+        self.chain = Passes(p, task.structure)
+        self.limits = Limits(*p.vector("limits", len(Limits._fields), dtype=WIDE).scalars())
+        self.times = p.rows("times", 2, dtype=WIDE)
+        self.inputs = p.rows("inputs", task.n_inputs) if task.n_inputs else None
+        self.clocks = p.rows("clock", len(Clock._fields), access, WIDE)
+        self.clock_tile = p.read(self.clocks)
+        self.clock = Clock(*columns_of(self.clock_tile))
+
+    def slot(self, cursor: Expr) -> Expr:
+        return minimum(maximum(cast(cursor, INDEX), 0), self.times.n_slots - 1)
+
+    def time_at(self, cursor: Expr) -> list[Tile]:
+        return columns_of(self.p.read(self.times, slot=self.slot(cursor)))
+
+    def held_inputs(self, cursor: Expr) -> list[Tile]:
+        """The inputs in force on the way to time number `cursor`."""
+        return [] if self.inputs is None else [self.p.read(self.inputs, slot=self.slot(cursor - 1))]
+
+    def features(self, u: Tile, held: list[Tile], t: Expr) -> Tile:
+        """The input of the chain's first Dense layer."""
+        features = [self.chain.scale_input(self.p.join([u, *held]))]
+        if self.task.time_input:
+            time = self.clock.origin + self.clock.direction * t
+            features.append(cast(time * self.limits.time_mul + self.limits.time_add, self.p.dtype))
+        return self.p.join(features)
+
+    def signed(self, dt: Expr) -> Tile:
+        return self.p.let(cast(self.clock.direction * dt, self.p.dtype))
+
+    def stage_time(self, stage: int, step: Entry[Tile]) -> Expr:
+        c = self.tableau.c[stage]
+        return step.end if c == 1 else step.t + c * step.dt
+
+    def dense_weights(self, time: Expr, step: Entry[Tile]) -> Sequence[Value]:
+        """The weights of the stages in the solution at `time`, within the step."""
+        if not self.tableau.dense:
+            return self.tableau.b
+        theta = (time - step.t) / step.dt
+        weights = []
+        for coefficients in self.tableau.dense:
+            weight = as_expr(0, WIDE)
+            for coefficient in reversed(coefficients):
+                weight = (weight + coefficient) * theta
+            weights.append(cast(weight, self.p.dtype))
+        return weights
+
+    def declare_tape(self) -> tuple[Operand, Operand]:
+        """`steps[i]` is the i-th step's entry, and `stages[i * n_stages + j]` its j-th input."""
+        p, access = self.p, self.clocks.access
+        steps = p.rows("steps", len(Entry._fields), access, WIDE)
+        return steps, p.rows("stages", self.n_state, access)

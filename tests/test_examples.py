@@ -1,0 +1,73 @@
+"""The examples run, and learn what they say they learn."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LYNX = ROOT.parent / "shared" / "real" / "hudson-bay-lynx-hare.csv"
+
+
+@pytest.fixture
+def run(tmp_path):
+    def example(name, *arguments, status=0):
+        result = subprocess.run(
+            [sys.executable, ROOT / "examples" / name, *arguments],
+            cwd=tmp_path,
+            env={**os.environ, "MPLBACKEND": "Agg"},
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == status, result.stderr
+        return result.stdout + result.stderr
+
+    return example
+
+
+def figure(label, output):
+    return float(re.findall(rf"{re.escape(label)} (-?[\d.]+)", output)[-1])
+
+
+def test_demo(run):
+    output = run("demo.py")
+    assert figure("accuracy", output) >= 96
+    assert len(re.findall(r"(numba|numpy).* us .* us", output)) == 7 and "1,000,000" in output
+
+
+def test_the_dqn_balances_the_pole(run):
+    assert figure("final score", run("cartpole_dqn.py")) > 150  # At random it lasts 22 steps.
+
+
+def test_the_error_bars_cover_the_held_out_rows(run):
+    output = run("bootstrap_ensemble.py")
+    assert figure("R^2", output) > 0.35 and 0.9 <= figure("coverage", output) < 1
+
+
+def test_heat_runs_on_the_cpu_kernels(run, tmp_path):
+    output = run("heat.py")
+    assert figure("unexplained variance", output) < 0.01 and "route numba" in output
+    assert (tmp_path / "heat.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_heat_from_a_csv(run, tmp_path):
+    ts, positions = np.linspace(0, 3, 12), np.linspace(0, 1, 100)[:, None]
+    table = np.vstack([ts, 300 * np.exp(-ts / 2) * np.sin(np.pi * positions)])
+    np.savetxt(tmp_path / "rod.csv", table, delimiter=";")
+    assert figure("unexplained variance", run("heat.py", "rod.csv")) < 0.01
+    (tmp_path / "rod.csv").write_text("t0,t1\n1,2\n3,warm\n")
+    assert "must hold numbers" in run("heat.py", "rod.csv", status=1)
+
+
+def test_multiple_shooting_finds_the_cycle(run, tmp_path):
+    assert figure("unexplained variance", run("predator_prey.py")) < 0.02
+    assert (tmp_path / "predator_prey.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(not LYNX.exists(), reason="the lynx and hare counts are not here")
+def test_lynx_and_hare(run):
+    assert figure("unexplained variance", run("predator_prey.py", LYNX)) < 0.2

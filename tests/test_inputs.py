@@ -240,6 +240,16 @@ def test_an_optimizer_serves_one_model(net):
     assert np.array_equal(other.params, before)
 
 
+def test_an_optimizer_serves_one_part_of_an_array():
+    optimizer, array = ad.SGD(1, momentum=1), np.zeros(6)
+    for _ in range(2):
+        optimizer.update(array[:2], np.ones(2))
+    for other in (array[2:4], array[:5], array[:4:2], array[:2].copy()):
+        with pytest.raises(ValueError, match="make a new one"):
+            optimizer.update(other, np.ones_like(other))
+    assert array.tolist() == [-3, -3, 0, 0, 0, 0]
+
+
 def test_importing_compiles_nothing_and_loads_nothing_heavy():
     code = "import sys, autodispatch; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -14,7 +14,7 @@ import oracle
 import pytest
 from oracle import assert_close, randomised
 from test_kernels import finish, start
-from test_training import data, network
+from test_training import PENALTY, data, network
 
 import autodispatch as ad
 
@@ -44,6 +44,27 @@ def test_threads_that_fight_over_the_pool_get_the_serial_bits():
 
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(work, range(400))) == {work(0)}
+
+
+def test_more_threads_than_cores_change_only_the_rounding(monkeypatch):
+    from autodispatch._dispatch import environment
+
+    def fitted(n_threads):
+        models = network(), ad.Ensemble(map(network, range(11)))
+        ad.set_threads(n_threads)
+        with ad.use("numba-threads"):
+            for model in models:
+                model.fit(*data(3000), epochs=30, batch_size=None, penalty=PENALTY)
+        return np.vstack([model.params for model in models])
+
+    monkeypatch.setattr(environment, "usable_cores", lambda: 7)
+    try:
+        one, seven, again = fitted(1), fitted(7), fitted(7)
+    finally:
+        monkeypatch.undo()
+        ad.set_threads(None)
+    assert np.array_equal(seven, again) and not np.array_equal(seven[0], one[0])
+    assert_close(seven, one, "float64", slack=100)
 
 
 def test_use_is_local_to_its_thread():

@@ -18,7 +18,7 @@ from autodispatch._models.decisions import Prepared, decisions_for
 from autodispatch._models.layers import Layers
 from autodispatch._models.penalty import Penalty
 from autodispatch._routes import places
-from autodispatch._routes.cpu.shortcuts import Like
+from autodispatch._routes.cpu.shortcuts import Carrying, Like
 from autodispatch._routes.places import Array, Place
 from autodispatch._routes.protocol import Route
 from autodispatch._spec.problem import Problem
@@ -76,6 +76,11 @@ class Network:
         self._prepared = decisions_for(structure, members)
         self._shortcuts = self._prepared.shortcuts
         self._writer = Writer()
+
+    @property
+    def _identity(self) -> tuple[object, object]:
+        """What an optimizer is bound to: an object, and which part of it."""
+        return self, None
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -252,32 +257,37 @@ class Network:
             self._prepared.keep(key, layout)
         return layout, layout.operands(x, y, weight, penalty)
 
-    def _objective(self, task: type[Evaluate], layout: Layout, operands: list[Array]) -> Any:
-        """(loss,), or (loss, gradient)."""
-        place = places.place_of(operands[0])
+    def _objective_call(self, task: type[Evaluate], layout: Layout, x: Array) -> Prepared:
+        place = places.place_of(x)
         key = task, layout, place, current_settings()
         if (prepared := self._prepared.get(key)) is None:
             specific, members = task(self._structure, layout.objective), prod(self._members)
             problem = Problem(specific, layout.rows.count, members, extents=layout.extents)
             prepared = self._prepared.keep(key, Prepared(Call(problem, place)))
-        results = [places.result(self._members, checks.FLOAT64, place)]
-        if task is Gradient:
-            results.append(places.result(self._params_shape, self._dtype, place))
-        prepared.call(self._weights, *operands, *results)
-        if task is Gradient and not self._members and layout.takes_arrays_as_given:
-            # As Chain.value_and_grad passes them.
-            objective, given = layout.objective, layout.given_weight_shape
-            weight = None if given is None else Like(given, self._dtype)
-            penalty = [operands[-1], objective.penalised] if objective.penalised else []
-            arguments = [*operands[:2], weight, objective.loss, *penalty]
-            self._offer(prepared, Gradient, arguments, float, results[1])
-        return self._as_loss(results[0]), *results[1:]
+        return prepared  # type: ignore[no-any-return]
 
     def _evaluate(self, layout: Layout, operands: list[Array]) -> Any:
-        return self._objective(Evaluate, layout, operands)[0]
+        call = self._objective_call(Evaluate, layout, operands[0]).call
+        value = places.result(self._members, checks.FLOAT64, call.place)
+        call(self._weights, *operands, value)
+        return self._as_loss(value)
 
-    def _differentiate(self, layout: Layout, operands: list[Array]) -> tuple[Any, Array]:
-        return self._objective(Gradient, layout, operands)  # type: ignore[no-any-return]
+    def _differentiate(
+        self, layout: Layout, operands: list[Array], penalty: Penalty | None = None
+    ) -> tuple[Any, Array]:
+        """Given the `penalty` that is among the operands, a chain can open a shortcut for it."""
+        prepared = self._objective_call(Gradient, layout, operands[0])
+        value = places.result(self._members, checks.FLOAT64, prepared.call.place)
+        gradient = places.result(self._params_shape, self._dtype, prepared.call.place)
+        prepared.call(self._weights, *operands, value, gradient)
+        objective, given = layout.objective, layout.given_weight_shape
+        knows_penalty = penalty is not None or not objective.penalised
+        if knows_penalty and layout.takes_arrays_as_given and not self._members:
+            weight = None if given is None else Like(given, self._dtype)
+            carried = penalty and Carrying(penalty, penalty._operand)
+            arguments = [*operands[:2], weight, objective.loss, carried]
+            self._offer(prepared, Gradient, arguments, float, gradient)
+        return self._as_loss(value), gradient
 
     def _as_loss(self, value: Array) -> Any:
         return float(value) if type(value) is np.ndarray and not self._members else value

@@ -74,6 +74,12 @@ class State(NamedTuple):
     steps: Array
 
 
+def ownership(model: Network | Parameters) -> tuple[Callable[[], object], object]:
+    """How an optimizer remembers its model, without keeping it alive."""
+    whole, part = model._identity
+    return weakref.ref(whole), part
+
+
 class Optimizer:
     """An update rule with its hyperparameters. It keeps state from call to call, for one model."""
 
@@ -86,7 +92,7 @@ class Optimizer:
         self._hyperparameters: dict[str, Any] = {}
         self._cached_settings: Array | None = None
         self._state: State | None = None
-        self._owner: Callable[[], object] | None = None
+        self._owner: tuple[Callable[[], object], object] | None = None
         for name, value in hyperparameters.items():
             setattr(self, name, value)
 
@@ -119,13 +125,12 @@ class Optimizer:
 
     def _bind(self, model: Network | Parameters) -> State:
         """The state for `model`, fresh if there is none. Nothing changes until an update."""
-        owner = model._owner if isinstance(model, Parameters) else model
         if self._state is not None and self._owner is not None:
-            if self._owner() is owner:
-                return self._state
-            raise ValueError(
-                "this optimizer holds the state of another model; make a new one for each model"
-            )
+            (owner, part), (reference, own_part) = model._identity, self._owner
+            if reference() is not owner or own_part != part:
+                raise ValueError(
+                    "this optimizer holds the state of another model; make a new one for each model"
+                )
         serves, shape = model._signature, model._params_shape
         if self._state is None:
             n_members = math.prod(shape[:-1])
@@ -187,7 +192,7 @@ class Optimizer:
         statuses = clock[:, STATUS].tolist()
         diverged = tuple(i for i, status in enumerate(statuses) if status == DIVERGED)
         failed = len(diverged) == len(statuses)
-        owner = weakref.ref(model._owner if isinstance(model, Parameters) else model)
+        owner = ownership(model)
         weights = Resident(pairs[last], old)
         state = State(state.serves, Resident(pairs[2 + last]), clock[:, STEPS])
         listed = diverged if len(model._params_shape) > 1 else ()

@@ -22,9 +22,10 @@ class Parameters:
         if not getattr(array.flags, "writeable", True):
             raise ValueError("the array is read-only; pass the model itself, or a copy")
         self._array, self._dtype = array, array.dtype
-        self._owner = (
-            array if array.base is None or not hasattr(array.base, "flags") else array.base
-        )
+        # A slice is a new object each time, so it is known by its base and its place there.
+        base = array.base if type(array.base) is type(array) else array
+        on_host = isinstance(array, np.ndarray)
+        self._identity = base, (array.ctypes.data if on_host else array.data.ptr, array.strides)
         self._params_shape, self._n_weights = (array.size,), array.size
         self._signature = f"an array of {array.dtype} {array.shape}"
         self._weights = Resident(places.contiguous(array, array.dtype))

@@ -2,7 +2,6 @@
 
 import copy
 import secrets
-import weakref
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,7 +17,7 @@ from autodispatch._errors import DivergenceError
 from autodispatch._models.lbfgs import LBFGS
 from autodispatch._models.memberwise import fit_in_turn
 from autodispatch._models.monitor import History, Monitor
-from autodispatch._models.optimizers import Adam, Optimizer, State, check_optimizer
+from autodispatch._models.optimizers import Adam, Optimizer, State, check_optimizer, ownership
 from autodispatch._models.recipe import Recipe, joined
 from autodispatch._models.training import Epochs
 from autodispatch._models.workers import fair_share_of_cores
@@ -141,6 +140,6 @@ def _publish(model: "Ensemble", optimizer: Optimizer | LBFGS, shares: list[Share
     states = [own._bind(part) for part, own, _ in shares if isinstance(own, Optimizer)]
     moments = places.copy(np.concatenate([state.moments.on(None) for state in states]), None)
     steps = np.concatenate([state.steps for state in states])
-    bound = State(model._signature, Resident(moments), steps), weakref.ref(model)
+    bound = State(model._signature, Resident(moments), steps), ownership(model)
     # One statement without calls, so that neither Ctrl-C nor a thread can come between.
     model._weights, model._diverged, (optimizer._state, optimizer._owner) = weights, diverged, bound

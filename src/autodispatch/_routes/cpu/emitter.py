@@ -66,6 +66,12 @@ class Context:
         stride = self.word_of(operand, OperandWord.SLOT_STRIDE)
         return self.data(operand) + self.frame[Frame.MEMBER] * stride
 
+    def leave_if_cancelled(self) -> None:
+        """After Ctrl-C no one will look at the results."""
+        code = self.simd.code
+        with code.when((self.header + Header.CANCELLED).watch().differs(0)):
+            code.builder.ret_void()
+
     def uniform(self, leaf: Expr) -> Value:
         """An extent, or a symbol that is the same for all rows."""
         if isinstance(leaf, Extent):
@@ -119,6 +125,7 @@ class Emitter(ABC):
                 case While(condition, body):
                     with code.forever() as proceed_if:
                         proceed_if(self.any_row(condition))
+                        self.context.leave_if_cancelled()
                         self.emit(body)
                 case Repeat(counter, count, body):
                     with code.each(0, count) as index:

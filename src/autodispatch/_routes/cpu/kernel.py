@@ -42,7 +42,7 @@ class KernelWriter:
         with code.each(frame[Frame.FIRST], frame[Frame.STOP]) as iteration:
             frame[Frame.ITERATION] = iteration
             context = self._context(code, frame)
-            _leave_if_cancelled(context)
+            context.leave_if_cancelled()
             if slab is not None:
                 self._run_slabs(context, slab)
             AcrossFeatures(context, self.geometry.finish, self._scratch(context, 0)).emit(
@@ -125,17 +125,10 @@ class KernelWriter:
         )
         emitter.begin_slab(stop - start)
         with code.each(start, stop, geometry.body.block_rows) as first_row:
-            _leave_if_cancelled(context)
+            context.leave_if_cancelled()
             emitter.first_row = first_row
             emitter.n_rows = (stop - first_row).at_most(geometry.body.block_rows)
             emitter.emit(program.body)
         emitter.end_slab()
         code.builder.ret_void()
         return code
-
-
-def _leave_if_cancelled(context: Context) -> None:
-    """After Ctrl-C no one will look at the results."""
-    code = context.simd.code
-    with code.when((context.header + Header.CANCELLED).watch().differs(0)):
-        code.builder.ret_void()

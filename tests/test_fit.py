@@ -32,6 +32,14 @@ def test_a_callback_can_read_assign_and_stop():
     assert len(history.loss) == 3
 
 
+def test_chains_that_differ_only_in_a_scale_each_keep_theirs_through_an_update():
+    scaled = network()
+    for net in (ad.Chain(*scaled.layers[1:], dtype="float64"), scaled):
+        before = net(data()[0])
+        ad.Adam().update(net, np.zeros_like(net.params))
+        assert np.array_equal(net(data()[0]), before)
+
+
 def test_masked_targets_may_be_nan():
     (x, y), weight = data(), np.ones((50, 2))
     weight[7, 1] = 0

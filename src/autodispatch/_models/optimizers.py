@@ -212,11 +212,11 @@ class Optimizer:
         if grad.shape != shape:
             raise ValueError(f"grad has shape {grad.shape}; give it the parameters' shape, {shape}")
         place = places.place_of(grad)
-        key = self._rule, target._signature, place, current_settings()
+        *members, n_params = target._params_shape
+        sizes = n_params, target._n_weights, target._dtype.name, self._rule
+        key = sizes, math.prod(members), place, current_settings()
         if (call := _updates.get(key)) is None:
-            *members, n_params = target._params_shape
-            task = Update(self._rule, n_params, target._n_weights, target._dtype.name)
-            call = _updates.keep(key, Call(Problem(task, 0, math.prod(members)), place))
+            call = _updates.keep(key, Call(Problem(Update(*sizes), 0, math.prod(members)), place))
 
         def job(route: Route, at: Place) -> None:
             self._advance(

@@ -138,7 +138,7 @@ def _run_sparse(
 ) -> None:
     """A batch at a time, as SciPy does the first layer's products."""
     n_params, alpha = chain._structure.n_params, float(monitor.estimator.alpha)
-    call = Call(Problem(MlpUpdate(solver._rule, n_params, n_params, chain.dtype.name), 0), None)
+    call = Call(Problem(MlpUpdate(n_params, n_params, chain.dtype.name, solver._rule), 0), None)
 
     def update(gradient: Array, route: Route, place: Place) -> None:
         solver._advance(chain, call.plan(route), place, [gradient])

@@ -44,6 +44,19 @@ class ChainTask(Task):
         return self.structure.dtype
 
 
+@dataclass(frozen=True)
+class VectorTask(Task):
+    """A task on the weights alone, whatever layers they make."""
+
+    n_params: int
+    n_weights: int
+    precision: str
+
+    @property
+    def dtype(self) -> str:
+        return self.precision
+
+
 @lru_cache(maxsize=512)
 def _program(task: Task) -> Program:
     builder = Builder(task.dtype)

@@ -18,7 +18,7 @@ from autodispatch._spec.expr import (
 )
 from autodispatch._spec.objective import MEAN_SQUARED_ERROR, Objective
 from autodispatch._spec.passes import Passes
-from autodispatch._spec.problem import ChainTask, Task
+from autodispatch._spec.problem import ChainTask, VectorTask
 from autodispatch._spec.program import BATCH, ITERATION, ROW, Operand, View
 from autodispatch._spec.rules import RULES, Rule
 
@@ -89,19 +89,12 @@ def update(p: Builder, rule: Rule, state: State, gradient: View, loss: Expr) -> 
 
 
 @dataclass(frozen=True)
-class Update(Task):
+class Update(VectorTask):
     """weights, *State, gradient: apply a gradient that the caller supplies."""
 
     op = "step"
     kept = frozenset(State._fields)
     rule: str
-    n_params: int
-    n_weights: int
-    precision: str
-
-    @property
-    def dtype(self) -> str:
-        return self.precision
 
     def write(self, p: Builder) -> None:
         rule = RULES[self.rule]
@@ -158,18 +151,11 @@ class Step(ChainTask):
 
 
 @dataclass(frozen=True)
-class Blend(Task):
+class Blend(VectorTask):
     """weights, source, tau -> new_weights: move the parameters a fraction tau towards source's."""
 
     op = "blend"
     kept = frozenset({"weights", "source", "tau", "new_weights"})
-    n_params: int
-    n_weights: int
-    precision: str
-
-    @property
-    def dtype(self) -> str:
-        return self.precision
 
     def write(self, p: Builder) -> None:
         n = self.n_params

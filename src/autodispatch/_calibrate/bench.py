@@ -1,6 +1,6 @@
 """Timings of cases on routes, gathered in passes so that no one bad moment spoils any."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import median
 from time import perf_counter
@@ -26,6 +26,9 @@ _AGREEMENT = 0.05
 #: Cores change speed for seconds at a time, as when a virtual machine's neighbour wakes. A timing
 #: counts only if the yardstick was within this factor of its usual value before and after it.
 USUAL_PACE = 1.2
+#: Nor does one count if other programs took this much more of the cores than they usually do. The
+#: system counts in ticks of 10 ms, so that is known only for spells of many ticks.
+_SPELL_MARGIN, _SPELL_SECONDS = 0.08, 0.2
 #: A route contends for a case if it takes less than this many times the best.
 _CONTENDS = 2.5
 _MOST_PASSES, _PASSES_FOR_CONTENDERS = 8, 2
@@ -36,6 +39,8 @@ _TURN_SECONDS = 0.5
 class _Sample(NamedTuple):
     seconds: float
     yardsticks: tuple[float, float]
+    #: Which of the spells, of a fraction of a second each, it was taken in.
+    spell: int
 
 
 class Bench:
@@ -52,15 +57,24 @@ class Bench:
         #: What it took to time each trial once more, building its data included.
         self._costs: dict[Trial, float] = {}
         self._contention = Contention(machine.threads)
+        #: What other programs took of the cores in each spell that is over, and in this one.
+        self._spells: list[float] = []
+        self._spell = Contention(machine.threads)
         self._estimates = Environment(machine, CostModel())
+        self._estimated: dict[Trial, float] = {}
         self._last_route = ""
 
     def estimate(self, case: Case, route: str) -> float | None:
         """Seconds by the built-in estimates, or None if the route declines."""
-        return prices(case, self._estimates, route).get(route)
+        seconds = prices(case, self._estimates, route).get(route)
+        if seconds is not None:
+            self._estimated[case, route] = seconds
+        return seconds
 
     def time(self, case: Case, route: str) -> float | None:
-        """Add a timing, and return it. None if a GPU cannot run the case, as for want of memory."""
+        """Add a timing, and return it. None if the route declines, or a GPU is short of memory."""
+        if (case, route) not in self._estimated and self.estimate(case, route) is None:
+            return None
         if route != self._last_route:
             settle()
             self._last_route = route
@@ -73,8 +87,13 @@ class Bench:
             if ROUTES[route].device == "cpu":
                 raise
             return None
-        self._samples.setdefault(trial, []).append(_Sample(timing.seconds, (before, yardstick())))
+        self._samples.setdefault(trial, []).append(
+            _Sample(timing.seconds, (before, yardstick()), len(self._spells))
+        )
         self._costs[trial] = perf_counter() - began - timing.setup
+        if self._spell.age > _SPELL_SECONDS:
+            self._spells.append(self._spell.share())
+            self._spell = Contention(self.machine.threads)
         self._tick()
         return timing.seconds
 
@@ -109,12 +128,16 @@ class Bench:
                 self._time_all(unsettled - contenders, deadline)
 
     def _contenders(self) -> set[Trial]:
-        results = self.results()
-        best: dict[Case, float] = {}
-        for (case, _), seconds in results.items():
-            best[case] = min(best.get(case, seconds), seconds)
-        timed = Counter(case for case, _ in results)
-        return {t for t in results if timed[t[0]] > 1 and results[t] < _CONTENDS * best[t[0]]}
+        """By their timings, or by the estimates, since a spike can make a winner look hopeless."""
+        by_case: dict[Case, dict[str, float]] = defaultdict(dict)
+        for (case, route), seconds in self.results().items():
+            by_case[case][route] = seconds
+        found = set()
+        for case, timed in by_case.items():
+            estimated = {route: self._estimated[case, route] for route in timed}
+            for times in (timed, estimated) if len(timed) > 1 else ():
+                found |= {(case, r) for r in times if times[r] < _CONTENDS * min(times.values())}
+        return found
 
     def _time_all(self, trials: set[Trial], deadline: float) -> None:
         for trial in self._in_turns(each for each in self._samples if each in trials):
@@ -140,8 +163,14 @@ class Bench:
     def _usual_timings(self) -> dict[Trial, list[float]]:
         usual = self._usual_yardstick()
         low, high = usual / USUAL_PACE, usual * USUAL_PACE
+        tolerated = median(self._spells or [0.0]) + _SPELL_MARGIN
+        calm = [share < tolerated for share in self._spells] + [True]
+
+        def is_usual(sample: _Sample) -> bool:
+            return calm[sample.spell] and all(low < each < high for each in sample.yardsticks)
+
         return {
-            trial: [s.seconds for s in own if low < min(s.yardsticks) <= max(s.yardsticks) < high]
+            trial: [sample.seconds for sample in own if is_usual(sample)]
             for trial, own in self._samples.items()
         }
 
@@ -173,8 +202,8 @@ def _agree(timings: list[float]) -> bool:
 
 def complaint(conditions: Conditions) -> str | None:
     """Why timings taken in these conditions are not to be trusted, if they are not."""
-    if conditions.contention > 0.25:
+    if conditions.contention > 0.15:
         return f"other programs took {conditions.contention:.0%} of its cores"
-    if conditions.spread > 0.25:
+    if conditions.spread > 0.2:
         return f"two timings of one call typically differed by {conditions.spread:.0%}"
     return None

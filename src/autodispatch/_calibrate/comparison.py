@@ -59,8 +59,9 @@ def timings(profile: Profile) -> dict[str, dict[Case | int, float]]:
 
 
 def changes(old: Profile, new: Profile) -> Iterator[Change]:
-    # If plain Python ran at another speed, so did the machine, and that is no library's doing.
+    # A machine that ran plain Python at another speed, or was shared, is no library's doing.
     drift = abs(math.log(new.conditions.yardstick / old.conditions.yardstick))
+    drift += max(old.conditions.contention, new.conditions.contention)
     was, now = timings(old), timings(new)
     for route in (route for route in was if route in now):
         shared = [case for case in was[route] if case in now[route]]

@@ -14,8 +14,10 @@ from autodispatch._routes.registry import ROUTES
 
 #: Okabe and Ito's palette, which the colour-blind can tell apart.
 _COLOURS = dict(zip(ROUTES, ("#0072B2", "#009E73", "#E69F00", "#CC79A7", "#D55E00"), strict=True))
-_MAP_ROWS = np.unique(np.geomspace(1, 1e6, 61).round()).astype(int)
-_MAP_WIDTHS = np.unique(np.geomspace(4, 2048, 28).round()).astype(int)
+#: A chain with fewer says little about products.
+_LEAST_PARAMS = 5000
+_MAP_ROWS = np.unique(np.geomspace(1, 1e6, 49).round()).astype(int)
+_MAP_WIDTHS = np.unique(np.geomspace(4, 2048, 19).round()).astype(int)
 
 
 def plot(profile: Profile, path: str | os.PathLike[str]) -> None:
@@ -42,7 +44,8 @@ def _best_timed(profile: Profile, op: str) -> Case | None:
     """The single chain with the most timings of `op`, or failing that, of anything."""
     chains = [_chain_of(each._case) for each in profile.measurements if each.members == 1]
     chains = [case for case in chains if case.op == op] or chains
-    return max(dict.fromkeys(chains), key=chains.count, default=None)
+    usual = [case for case in chains if case.structure.n_params >= _LEAST_PARAMS] or chains
+    return max(dict.fromkeys(usual), key=usual.count, default=None)
 
 
 def _draw_times(axes: Any, profile: Profile, chain: Case | None) -> None:

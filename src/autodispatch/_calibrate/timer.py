@@ -72,11 +72,15 @@ class Contention:
         self._n_cores, self._began = n_cores, perf_counter()
         self._free = _free_seconds()
 
+    @property
+    def age(self) -> float:
+        return perf_counter() - self._began
+
     def share(self) -> float:
         free = _free_seconds()
         if free is None or self._free is None:
             return 0.0
-        free_cores = (free - self._free) / (perf_counter() - self._began)
+        free_cores = (free - self._free) / max(self.age, 1e-9)
         return min(1.0, max(0.0, 1 - free_cores / self._n_cores))
 
 
@@ -86,5 +90,7 @@ def _free_seconds() -> float | None:
         ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
         rows = [row for row in map(str.split, lines) if row[0] in ours]
         if idle_ticks := sum(int(row[4]) + int(row[5]) for row in rows):  # Sandboxes report none.
-            return idle_ticks / os.sysconf("SC_CLK_TCK") + sum(os.times()[:4])
+            return (
+                idle_ticks / os.sysconf("SC_CLK_TCK") + time.process_time() + sum(os.times()[2:4])
+            )
     return None

@@ -75,8 +75,7 @@ def measure(
         cases = [case for case in dict.fromkeys(_sizes(with_steps(drawn), rng)) if case not in seen]
         for route in bench.routes:
             for case in cases:
-                if bench.estimate(case, route) is not None:
-                    bench.time(case, route)
+                bench.time(case, route)
     bench.repeat(deadline)
     measured: dict[Case, dict[str, float]] = {}
     for (case, route), seconds in bench.results().items():

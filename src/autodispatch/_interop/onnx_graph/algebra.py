@@ -12,7 +12,7 @@ from autodispatch._interop.onnx_graph.identities import Mix, arguments, expand
 from autodispatch._interop.onnx_graph.lowering import activation, lower, then
 from autodispatch._interop.onnx_graph.sums import Steps, Sum, Term, equal, line, ratio, uniform
 from autodispatch._routes.places import Array
-from autodispatch._spec.activations import SOFTPLUS_LINEAR_FROM, SOFTMAX
+from autodispatch._spec.activations import SOFTMAX, SOFTPLUS_LINEAR_FROM
 
 #: max(z, c) becomes relu(z - c) + c, whose rounding error grows with c.
 _LARGEST_BOUND = 10

@@ -176,3 +176,13 @@ def test_published_gpu_timings_are_predicted_better_than_by_the_reference(file, 
         return np.mean([np.median(abs(p / series.seconds[tested] - 1)) for p, (_, tested) in pairs])
 
     assert median_error(published.ours) < 0.9 * median_error(published.reference)
+
+
+def test_the_recorded_profile_predicts_chains_that_are_left_out(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "calibration")
+    import recorded
+
+    monkeypatch.setattr(recorded, "N_FOLDS", 3)
+    profile = ad.Profile.load(ROOT / "calibration" / "profiles" / "xeon-2-cores.json")
+    outcomes = recorded.outcomes(profile)
+    assert len(outcomes) > 100 and recorded.verification.scores(outcomes)["median_error"] < 0.15

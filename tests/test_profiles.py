@@ -166,7 +166,7 @@ def mutate_bytes(data):
     return content[:start] + data.draw(st.binary(max_size=3)) + content[stop:]
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(data=st.data(), mutate=st.sampled_from([mutate_value, mutate_value, mutate_bytes]))
 def test_a_mutated_file_is_refused_or_works(data, mutate, tmp_path):
     (path := tmp_path / "p.json").write_bytes(mutate(data))

@@ -38,6 +38,7 @@ test-gpu:
 $(VENV)/has-base: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e .
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 $(VENV)/has-%: $(VENV)/has-base

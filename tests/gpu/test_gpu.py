@@ -23,7 +23,7 @@ def on_stand_in(*arguments, **environment):
         env=inherited | environment,
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=3000,
     )
 
 

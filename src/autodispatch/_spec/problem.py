@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 from typing import ClassVar, NamedTuple
 
@@ -30,7 +30,7 @@ class Task(ABC):
     def write(self, p: Builder) -> None:
         """Declare the operands and write the statements."""
 
-    @property
+    @cached_property
     def program(self) -> Program:
         return _program(self)
 

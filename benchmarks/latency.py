@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 from jobs import JOBS
-from race import race, show
+from race import paired_ratio, race, show
 from runners import ours
 
 import autodispatch as ad
@@ -39,17 +39,18 @@ def long_training(n_steps=100_000):
     def steps(net, state):
         def run():
             trial, moments = net.copy(), copy.copy(state)
-            for _ in range(20):
+            for _ in range(5):
                 trial.step(x, y, moments, penalty=penalty)
 
         return run
 
+    fresh = ad.Adam()
+    young.step(x, y, fresh, penalty=penalty)
     tiny = np.mean(abs(old.params) < 1e-30)
     for route in ("numba", "numpy"):
         with ad.use(route):
-            seconds = race({"first": steps(young, ad.Adam()), "last": steps(old, optimizer)}, 1)
-        ratio = seconds["last"] / seconds["first"]
+            ratio = paired_ratio(steps(old, optimizer), steps(young, fresh), 100)
         yield (
-            f"{route}: step {n_steps:,} / step 1 = {ratio:.2f} (at most 1.1), "
-            f"{show(seconds['last'] / 20)}, with {tiny:.0%} of the weights under 1e-30"
+            f"{route}: step {n_steps:,} / the first steps = {ratio:.2f} (at most 1.1), "
+            f"with {tiny:.0%} of the weights under 1e-30"
         )

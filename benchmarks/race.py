@@ -1,6 +1,8 @@
 """Times several ways to do one job, in turns, so that a drifting machine treats them alike."""
 
+import os
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -38,6 +40,23 @@ def race(runs, seconds=3.0):
             run()
             turns[-1].append(seconds_per_call(run, n_calls[name]))
     return dict(zip(runs, np.min(turns, axis=0), strict=True))
+
+
+def paired_ratio(run, baseline, n_pairs=300):
+    """The median of run / baseline over millisecond turns, for two calls that differ little."""
+    seconds_per_call(run, 3), seconds_per_call(baseline, 3)
+    n_calls = max(1, int(1e-3 / seconds_per_call(baseline, 3)))
+    pairs = [[seconds_per_call(f, n_calls) for f in (run, baseline)] for _ in range(n_pairs)]
+    return np.median(np.divide(*np.transpose(pairs)))
+
+
+def stolen_seconds():
+    """Per core, how long a hypervisor has kept this machine waiting. 0 where that is not known."""
+    try:
+        ticks = Path("/proc/stat").read_text().split()[8]
+    except OSError:
+        return 0.0
+    return int(ticks) / os.sysconf("SC_CLK_TCK") / os.cpu_count()
 
 
 def show(seconds):

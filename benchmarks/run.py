@@ -1,6 +1,7 @@
 """Run the benchmarks: `python benchmarks/run.py [NAME ...]`, by default all of them."""
 
 import sys
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -9,15 +10,14 @@ import latency
 import startup
 from compare import compare
 from jobs import JOBS, ODD_JOBS
-from race import show
+from race import paired_ratio, show, stolen_seconds
 from runners import ours
 
 SECONDS_PER_JOB = 4
 
 
 def run_job(job):
-    unpenalised = {"without L2": ours.gradient(replace(job, l2=0)).run} if job.l2 else {}
-    result = compare(job, SECONDS_PER_JOB, unpenalised)
+    result = compare(job, SECONDS_PER_JOB)
     seconds = result.seconds["autodispatch"]
     speed = f", {job.flops / seconds / 1e9:.1f} GFLOP/s" if job.flops else ""
     verdict = "met" if result.ratio >= job.target else "MISSED"
@@ -25,7 +25,8 @@ def run_job(job):
     yield f"{show(seconds)} on {result.route}{speed}"
     yield ", ".join(f"{name} {show(t)}" for name, t in list(result.seconds.items())[1:])
     if job.l2:
-        yield f"with L2 / without: {seconds / result.seconds['without L2']:.2f} (at most 1.1)"
+        ratio = paired_ratio(*(ours.gradient(each).run for each in (job, replace(job, l2=0))))
+        yield f"with L2 / without: {ratio:.2f} (at most 1.1)"
     if result.errors:
         yield "error: " + ", ".join(f"{name} {error:.1e}" for name, error in result.errors.items())
 
@@ -41,6 +42,9 @@ BENCHMARKS = {
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
         sys.exit(f"no benchmark named {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
+    began, stolen = time.perf_counter(), stolen_seconds()
     for name in sys.argv[1:] or BENCHMARKS:
         for position, line in enumerate(BENCHMARKS[name]()):
             print(f"{'' if position else name:<14}{line}", flush=True)
+    share = (stolen_seconds() - stolen) / (time.perf_counter() - began)
+    print(f"the host withheld the cores for {share:.0%} of the run")

@@ -13,8 +13,8 @@ def impose_prices(monkeypatch, seconds, copy_seconds=0.0):
         def knows(self, route):
             return True
 
-        def parts(self, route, problem, work):
-            return {"made up": seconds(route.name, problem)}
+        def parts(self, problem, works):
+            return {name: {"made up": seconds(name, problem)} for name in works}
 
         def copy_seconds(self, direction, n_bytes):
             return copy_seconds

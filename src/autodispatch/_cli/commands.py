@@ -142,10 +142,10 @@ def verify(
     """Time every route on new problems, and score the choices. Exits 1 if a target is missed."""
     with plain_messages():
         deadline, own = perf_counter() + checks.positive(budget, "--budget"), _own_cases(chains)
-        if profile is not None:
-            environment.adopt(Profile.load(profile))
+        if given := profile and Profile.load(profile):
+            environment.adopt(given)
         here = environment.start_gpu()
-        in_use = installed_profile(device.describe()) if profile is None else Profile.load(profile)
+        in_use = given or installed_profile(device.describe())
         seen = set() if in_use is None else {each._case for each in in_use.measurements}
         with clock_bar("Verifying", budget, None) as tick:
             bench = Bench(routes(), here.machine, in_place=False, tick=tick)

@@ -5,7 +5,7 @@ try:
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "ONNX support needs the onnx package; pip install 'autodispatch[onnx]'", name=error.name
+        "ONNX support needs the onnx package; run `pip install onnx`", name=error.name
     ) from error
 
 __all__ = ["DecodeError", "onnx"]

@@ -51,8 +51,8 @@ def _is_on_gpu(value: Any) -> bool:
 
 def floats(value: Any, dtype: Dtype, name: str) -> Array:
     """`value` as a C-contiguous array of `dtype`, where it lies."""
-    if type(value) is np.ndarray and value.dtype is dtype and value.flags.c_contiguous:
-        return value
+    if type(value) is np.ndarray and value.dtype.kind == "f":
+        return np.asarray(value, dtype, "C")
     return places.contiguous(real_array(value, name), dtype)
 
 
@@ -101,6 +101,10 @@ def positive(value: Any, name: str) -> float:
     if number(value, name) == 0:
         raise ValueError(f"{name} must be above 0, not {value}")
     return float(value)
+
+
+def positive_or_none(value: Any, name: str) -> float | None:
+    return None if value is None else positive(value, name)
 
 
 def one_of(value: Any, name: str, choices: Iterable[str]) -> str:

@@ -21,7 +21,7 @@ from autodispatch._models.ode_fit import OdeFit
 from autodispatch._models.optimizers import Optimizer
 from autodispatch._models.penalty import Penalty
 from autodispatch._models.series import Timeline
-from autodispatch._models.shooting import Shooting
+from autodispatch._models.shooting import Goal, Shooting
 from autodispatch._routes import places
 from autodispatch._routes.places import Array, Place
 from autodispatch._spec.ode import Solve
@@ -38,7 +38,7 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "solver": lambda value, name: checks.one_of(value, name, TABLEAUS),
     "rtol": checks.number,
     "atol": checks.number,
-    "dt": lambda value, name: None if value is None else checks.positive(value, name),
+    "dt": checks.positive_or_none,
     "max_steps": checks.whole,
     "time_input": lambda value, name: bool(value),
 }
@@ -123,9 +123,23 @@ class NeuralODE:
             du0[unknown] = dparams[:] = np.nan
         return _for_caller(du0.reshape(u0.shape), place), _for_caller(dparams, place)
 
-    def loss(self, ts: Any, observed: Any, **options: Any) -> Any:
-        """The value that `value_and_grad` gives for the same arguments, alone."""
-        return self._objective(self._shooting(ts, observed, **options), gradient=False)[0]
+    def loss(
+        self,
+        ts: Any,
+        observed: Any,
+        *,
+        u0: Any = None,
+        inputs: Any = None,
+        loss: str = "mse",
+        weight: Any = None,
+        penalty: Penalty | None = None,
+        segments: int = 1,
+        starts: Any = None,
+        continuity: float = 1.0,
+    ) -> Any:
+        """The value that `value_and_grad` gives, alone."""
+        goal = Goal(ts, observed, u0, inputs, loss, weight, penalty, segments, starts, continuity)
+        return self._objective(goal, gradient=False)[0]
 
     def value_and_grad(
         self,
@@ -147,38 +161,35 @@ class NeuralODE:
         and `continuity` times the mean squared gap between a window's end and the next one's
         start is added.
         """
-        shooting = self._shooting(
-            ts,
-            observed,
-            u0=u0,
-            inputs=inputs,
-            loss=loss,
-            weight=weight,
-            penalty=penalty,
-            segments=segments,
-            starts=starts,
-            continuity=continuity,
-        )
-        return self._objective(shooting, gradient=True)
+        goal = Goal(ts, observed, u0, inputs, loss, weight, penalty, segments, starts, continuity)
+        return self._objective(goal, gradient=True)
 
     def fit(
         self,
         ts: Any,
         observed: Any,
         *,
+        u0: Any = None,
+        inputs: Any = None,
+        loss: str = "mse",
+        weight: Any = None,
+        penalty: Penalty | None = None,
+        segments: int = 1,
+        starts: Any = None,
+        continuity: float = 1.0,
         optimizer: Optimizer | LBFGS | None = None,
         epochs: int = 100,
         learn_starts: bool = False,
         callback: Callback | None = None,
         progress: bool | None = None,
-        **options: Any,
     ) -> History:
-        """Minimise `value_and_grad`'s objective, whose keywords this takes, by one step an epoch.
+        """Minimise `value_and_grad`'s objective, by one step an epoch.
 
         `learn_starts` trains the segments' starts too, into `History.starts`. If a solve fails,
         the chain keeps the last weights that solved, and `SolverError` is raised.
         """
-        shooting = self._shooting(ts, observed, **options)
+        goal = Goal(ts, observed, u0, inputs, loss, weight, penalty, segments, starts, continuity)
+        shooting = Shooting(self.net, self._task().n_inputs, goal)
         shooting.refuse_non_finite()
         with self.net._writer, Monitor(self.net, epochs, callback, progress) as monitor:
             course = self._course(shooting.batch, shooting.starts, shooting.n_series)
@@ -192,19 +203,16 @@ class NeuralODE:
 
         save(self, path, optimizer)
 
-    def _shooting(self, ts: Any, observed: Any, **options: Any) -> Shooting:
-        return Shooting(self.net, self._task().n_inputs, ts, observed, **options)
-
-    def _objective(self, shooting: Shooting, gradient: bool) -> tuple[Any, Array]:
+    def _objective(self, goal: Goal, gradient: bool) -> tuple[Any, Array]:
+        shooting = Shooting(self.net, self._task().n_inputs, goal)
         course = self._course(shooting.batch, shooting.starts, shooting.n_series)
         place, n_solves = shooting.place, _GRADIENT_COST if gradient else 1
         evaluate = partial(shooting.evaluate, gradient=gradient)
         value, dparams, _ = self._fly(course, place, evaluate, n_solves)
         if place is None:
             return value, dparams
-        return _for_caller(np.array(value), place), _for_caller(
-            dparams, place
-        ) if gradient else None
+        loss = places.deliver(np.array(value), place)
+        return loss, places.deliver(dparams, place) if gradient else None
 
     def _initial(self, u0: Any, ts: Any, inputs: Any) -> tuple[Array, Place, Timeline]:
         u0, n_state = checks.floats(u0, self.net.dtype, "u0"), self.net._structure.n_out

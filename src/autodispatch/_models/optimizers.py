@@ -1,9 +1,9 @@
-"""The optimizers: their hyperparameters, and the state that they keep for one model."""
+"""The optimizers: update rules, and the state that they keep for one model."""
 
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, overload
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from autodispatch._dispatch.residency import Resident
 from autodispatch._dispatch.settings import current_settings
 from autodispatch._errors import DivergenceError
 from autodispatch._models import checks
+from autodispatch._models.hyperparameters import Hyperparameter, Tunable, decay_rates, rate
 from autodispatch._models.network import Network
 from autodispatch._models.parameters import Parameters
 from autodispatch._routes import places
@@ -22,48 +23,7 @@ from autodispatch._spec.problem import Problem
 from autodispatch._spec.rules import RULES
 from autodispatch._spec.training import DIVERGED, STATUS, STEPS, STOPPED, Update
 
-T = TypeVar("T")
 _updates = Cache()
-
-
-class Hyperparameter(Generic[T]):
-    """An attribute that is checked whenever it is assigned."""
-
-    def __init__(self, check: Callable[[Any, str], T]) -> None:
-        self._check = check
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    @overload
-    def __get__(self, optimizer: None, owner: type) -> Self: ...
-    @overload
-    def __get__(self, optimizer: "Optimizer", owner: type) -> T: ...
-    def __get__(self, optimizer: "Optimizer | None", owner: type) -> Any:
-        return self if optimizer is None else optimizer._hyperparameters[self._name]
-
-    def __set__(self, optimizer: "Optimizer", value: Any) -> None:
-        optimizer._hyperparameters[self._name] = self._check(value, self._name)
-        optimizer._cached_settings = None
-
-
-def _rate(value: Any, name: str) -> Any:
-    """A number, or one for each member of an ensemble."""
-    if isinstance(value, float) or not np.ndim(value):
-        return checks.number(value.item() if isinstance(value, np.ndarray) else value, name)
-    return checks.read_only([checks.number(each, name) for each in value])
-
-
-def _betas(value: Any, name: str) -> tuple[float, float]:
-    if np.shape(value) != (2,):
-        raise ValueError(f"betas must be two numbers, such as (0.9, 0.999), not {value!r}")
-    return checks.number(value[0], "betas[0]", below=1), checks.number(
-        value[1], "betas[1]", below=1
-    )
-
-
-def _bound(value: Any, name: str) -> float | None:
-    return None if value is None else checks.positive(value, name)
 
 
 class State(NamedTuple):
@@ -80,29 +40,24 @@ def ownership(model: Network | Parameters) -> tuple[Callable[[], object], object
     return weakref.ref(whole), part
 
 
-class Optimizer:
+class Optimizer(Tunable):
     """An update rule with its hyperparameters. It keeps state from call to call, for one model."""
 
     _rule: ClassVar[str]
-    lr = Hyperparameter(_rate)
+    lr = Hyperparameter(rate)
     weight_decay = Hyperparameter(checks.number)
-    clip_norm = Hyperparameter(_bound)
+    clip_norm = Hyperparameter(checks.positive_or_none)
 
     def __init__(self, **hyperparameters: Any) -> None:
-        self._hyperparameters: dict[str, Any] = {}
-        self._cached_settings: Array | None = None
+        super().__init__(**hyperparameters)
         self._state: State | None = None
+        #: The state before any update, from when it is first asked for until there is another.
+        self._blank: State | None = None
         self._owner: tuple[Callable[[], object], object] | None = None
-        for name, value in hyperparameters.items():
-            setattr(self, name, value)
 
     def _rule_settings(self) -> list[Any]:
         """In the order that the rule's formula takes them."""
         raise NotImplementedError
-
-    def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value}" for name, value in self._hyperparameters.items())
-        return f"{type(self).__name__}({arguments})"
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data. What is loaded from it binds to the first model of its structure."""
@@ -131,13 +86,14 @@ class Optimizer:
                 raise ValueError(
                     "this optimizer holds the state of another model; make a new one for each model"
                 )
-        serves, shape = model._signature, model._params_shape
+        serves = model._signature
         if self._state is None:
-            n_members = math.prod(shape[:-1])
-            moments_shape = n_members, RULES[self._rule].n_moments * shape[-1]
-            moments = places.buffer(moments_shape, model._dtype, None)
-            moments.fill(0)
-            return State(serves, Resident(moments), np.zeros(n_members, checks.INT64))
+            if self._blank is None or self._blank.serves != serves:
+                *members, n_params = model._params_shape
+                shape = math.prod(members), RULES[self._rule].n_moments * n_params
+                moments = Resident(np.zeros(shape, model._dtype))
+                self._blank = State(serves, moments, np.zeros(shape[0], checks.INT64))
+            return self._blank
         if self._state.serves != serves:
             raise ValueError(
                 f"this optimizer holds state for {self._state.serves}, not {serves}; "
@@ -198,6 +154,7 @@ class Optimizer:
         listed = diverged if len(model._params_shape) > 1 else ()
         # One statement without calls, so that neither Ctrl-C nor a thread can come between.
         model._weights, model._diverged, self._state, self._owner = weights, listed, state, owner
+        self._blank = None
         if failed:
             raise DivergenceError(
                 f"training turned non-finite after {int(state.steps.max())} steps, and the last "
@@ -262,7 +219,7 @@ class Adam(Optimizer):
     """As `torch.optim.Adam`: `weight_decay` is added to the gradient."""
 
     _rule = "adam"
-    betas = Hyperparameter(_betas)
+    betas = Hyperparameter(decay_rates)
     eps = Hyperparameter(checks.number)
 
     def __init__(

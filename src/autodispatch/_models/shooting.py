@@ -1,7 +1,7 @@
 """The loss of an ODE against a series, by single or multiple shooting."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,27 +22,27 @@ from autodispatch._spec.tasks import Compare
 _segments = lru_cache(Segments)
 
 
-class Shooting:
-    """An objective's arguments, checked once. All arrays are on the host, with an axis of rows."""
+class Goal(NamedTuple):
+    """The arguments of `NeuralODE.value_and_grad`, as they were given."""
 
-    def __init__(
-        self,
-        net: Chain,
-        n_inputs: int,
-        ts: Any,
-        observed: Any,
-        *,
-        u0: Any = None,
-        inputs: Any = None,
-        loss: str = "mse",
-        weight: Any = None,
-        penalty: Penalty | None = None,
-        segments: int = 1,
-        starts: Any = None,
-        continuity: float = 1.0,
-    ) -> None:
+    ts: Any
+    observed: Any
+    u0: Any
+    inputs: Any
+    loss: str
+    weight: Any
+    penalty: Penalty | None
+    segments: int
+    starts: Any
+    continuity: float
+
+
+class Shooting:
+    """A goal, checked once. All arrays are on the host, with an axis of rows."""
+
+    def __init__(self, net: Chain, n_inputs: int, goal: Goal) -> None:
         self.net, dtype, n_state = net, net.dtype, net._structure.n_out
-        observed = checks.floats(observed, dtype, "observed")
+        observed = checks.floats(goal.observed, dtype, "observed")
         self.place, observed = places.place_of(observed), places.move(observed, None)
         if observed.ndim not in (2, 3) or observed.shape[-1] != n_state or not observed.size:
             raise ValueError(
@@ -51,40 +51,36 @@ class Shooting:
             )
         #: () for one series, or (rows,).
         self.rows = observed.shape[1:-1]
-        self.timeline = Timeline.of(ts, inputs, self.rows, n_inputs, dtype)
+        self.timeline = Timeline.of(goal.ts, goal.inputs, self.rows, n_inputs, dtype)
         if len(observed) != len(self.timeline.ts):
             raise ValueError(
                 f"observed has {len(observed)} times but ts has {len(self.timeline.ts)}; "
                 f"pass observed.T if times are in columns"
             )
-        self.segments = _segments(len(observed), checks.whole(segments, "segments"))
-        self.continuity = checks.number(continuity, "continuity")
-        check_penalty(penalty)
-        weight = None if weight is None else checks.host_floats(weight, dtype, "weight")
-        key = (
-            Compare,
-            observed.shape,
-            str(loss),
-            np.shape(weight),
-            weight is None,
-            penalty and penalty._penalised,
-        )
-        self.layout: Layout = net._prepared.get(key) or net._prepared.keep(
-            key,
-            Layout.of(
-                Rows((), observed.shape[:-1]),
-                n_state,
-                observed.shape,
-                None if weight is None else weight.shape,
-                loss,
-                penalty,
-            ),
-        )
-        _, *self.data = self.layout.operands(observed, observed, weight, penalty)
-        self.observed = observed
-        self.masked = None if weight is None else np.broadcast_to(self.data[1] == 0, observed.shape)
-        self.starts = self._starts(u0, starts).reshape(-1, n_state)
+        self.segments = _segments(len(observed), checks.whole(goal.segments, "segments"))
+        self.continuity = checks.number(goal.continuity, "continuity")
+        self.layout, (_, *self.data) = self._bind(observed, goal)
+        self.observed, self.masked = observed, None
+        if goal.weight is not None:
+            self.masked = np.broadcast_to(self.data[1] == 0, observed.shape)
+        self.starts = self._starts(goal.u0, goal.starts).reshape(-1, n_state)
         self.batch = self.segments.cut(self.timeline, self.n_series)
+
+    def _bind(self, observed: Array, goal: Goal) -> tuple[Layout, list[Array]]:
+        """As a chain's `_bind`, with every time of every series as a row of outputs."""
+        net, shape, penalty = self.net, observed.shape, goal.penalty
+        check_penalty(penalty)
+        weight = weight_shape = None
+        if goal.weight is not None:
+            weight = checks.host_floats(goal.weight, net.dtype, "weight")
+            weight_shape = weight.shape
+        key = Compare, shape, str(goal.loss), weight_shape, penalty and penalty._penalised
+        if (layout := net._prepared.get(key)) is None:
+            layout = Layout.of(
+                Rows((), shape[:-1]), shape[-1], shape, weight_shape, goal.loss, penalty
+            )
+            net._prepared.keep(key, layout)
+        return layout, layout.operands(observed, observed, weight, penalty)
 
     @property
     def n_series(self) -> int:

@@ -1,6 +1,7 @@
 """solver="sgd" and "adam": mini-batches, in the order in which scikit-learn would take them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -68,9 +69,10 @@ def descend(
         score and (lambda params: score(network.with_params(params))),
     )
     orders = Orders(n_rows, rng if estimator.shuffle else None)
-    run = _run_sparse if issparse(samples.x) else _run_dense
+    descent = _Descent(network, chain, samples, solver, min(batch_rows, n_rows), orders, monitor)
+    run = descent.run_sparse if issparse(samples.x) else descent.run_dense
     try:
-        run(network, chain, samples, solver, min(batch_rows, n_rows), orders, monitor)
+        run()
     except KeyboardInterrupt:
         complaints.append(UserWarning("Training interrupted by user."))
     except DivergenceError:
@@ -103,53 +105,51 @@ class _OrderedEpochs(Epochs):
         places.copy_into(order[: len(self._drawn[1])], self._drawn[1])
 
 
-def _run_dense(
-    network: Network,
-    chain: Chain,
-    samples: Samples,
-    solver: Solver,
-    batch_rows: int,
-    orders: Orders,
-    monitor: Convergence,
-) -> None:
-    penalty = Penalty(l2=float(monitor.estimator.alpha))
-    objective, layout, operands = samples.bind(chain, network.output, penalty)
-    shuffled = orders.rng is not None
-    task = MlpStep(chain._structure, objective, solver._rule, shuffled)
-    seed = 0 if shuffled else None
-    epochs = _OrderedEpochs(
-        orders, chain, task, layout, operands, solver, batch_rows, seed, monitor
-    )
-    try:
-        epochs.run()
-    except KeyboardInterrupt:
-        monitor.record(epochs.losses[:, : epochs.position // epochs.n_batches])
-        raise
+@dataclass(frozen=True)
+class _Descent:
+    """`chain` is `network` as it trains."""
 
+    network: Network
+    chain: Chain
+    samples: Samples
+    solver: Solver
+    batch_rows: int
+    orders: Orders
+    monitor: Convergence
 
-def _run_sparse(
-    network: Network,
-    chain: Chain,
-    samples: Samples,
-    solver: Solver,
-    batch_rows: int,
-    orders: Orders,
-    monitor: Convergence,
-) -> None:
-    """A batch at a time, as SciPy does the first layer's products."""
-    n_params, alpha = chain._structure.n_params, float(monitor.estimator.alpha)
-    call = Call(Problem(MlpUpdate(n_params, n_params, chain.dtype.name, solver._rule), 0), None)
+    @property
+    def alpha(self) -> float:
+        return float(self.monitor.estimator.alpha)
 
-    def update(gradient: Array, route: Route, place: Place) -> None:
-        solver._advance(chain, call.plan(route), place, [gradient])
+    def run_dense(self) -> None:
+        chain, solver, monitor = self.chain, self.solver, self.monitor
+        objective, *data = self.samples.bind(chain, self.network.output, Penalty(l2=self.alpha))
+        seed = None if self.orders.rng is None else 0
+        task = MlpStep(chain._structure, objective, solver._rule, shuffled=seed is not None)
+        epochs = _OrderedEpochs(
+            self.orders, chain, task, *data, solver, self.batch_rows, seed, monitor
+        )
+        try:
+            epochs.run()
+        except KeyboardInterrupt:
+            monitor.record(epochs.losses[:, : epochs.position // epochs.n_batches])
+            raise
 
-    while not monitor.done:
-        (order,), total = orders.draw(1), 0.0
-        for rows in np.split(order, range(batch_rows, len(order), batch_rows)):
-            current = network.with_params(chain._weights.on(None))
-            with np.errstate(over="ignore", invalid="ignore"):  # The update refuses those.
-                loss, gradient = value_and_grad(current, samples.take(rows), alpha)
-            residents = [chain._weights, solver._bind(chain).moments]
-            call.run(partial(update, gradient), residents, writes=True)
-            total += loss * len(rows)
-        monitor.record(np.array([[total / len(order)]]))
+    def run_sparse(self) -> None:
+        """A batch at a time, as SciPy does the first layer's products."""
+        chain, solver, n_params = self.chain, self.solver, self.chain._structure.n_params
+        call = Call(Problem(MlpUpdate(n_params, n_params, chain.dtype.name, solver._rule), 0), None)
+
+        def update(gradient: Array, route: Route, place: Place) -> None:
+            solver._advance(chain, call.plan(route), place, [gradient])
+
+        while not self.monitor.done:
+            (order,), total = self.orders.draw(1), 0.0
+            for rows in np.split(order, range(self.batch_rows, len(order), self.batch_rows)):
+                current = self.network.with_params(chain._weights.on(None))
+                with np.errstate(over="ignore", invalid="ignore"):  # The update refuses those.
+                    loss, gradient = value_and_grad(current, self.samples.take(rows), self.alpha)
+                residents = [chain._weights, solver._bind(chain).moments]
+                call.run(partial(update, gradient), residents, writes=True)
+                total += loss * len(rows)
+            self.monitor.record(np.array([[total / len(order)]]))

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autodispatch._spec.builder import Builder
-from autodispatch._spec.expr import WIDE, Expr, as_expr, cast, sqrt, where
+from autodispatch._spec.expr import WIDE, Expr, cast, sqrt, where
 from autodispatch._spec.passes import Passes, Record
 from autodispatch._spec.rules import Rule, one_minus_power
 from autodispatch._spec.tasks import Gradient
-from autodispatch._spec.training import State, Step, Update, update
+from autodispatch._spec.training import Step, Update
 
 
 def _sgd(
@@ -43,19 +43,12 @@ _RULES = {
 
 @dataclass(frozen=True)
 class MlpStep(Step):
-    @property
-    def definition(self) -> Rule:
-        return _RULES[self.rule]
+    rules = _RULES
 
 
 @dataclass(frozen=True)
 class MlpUpdate(Update):
-    def write(self, p: Builder) -> None:
-        weights, rule = p.vector("weights", self.n_weights), _RULES[self.rule]
-        state = State.declare(p, weights, self.n_params, rule)
-        gradient = p.vector("gradient", self.n_params).view()
-        p.finish()
-        update(p, rule, state, gradient, as_expr(0, WIDE))
+    rules = _RULES
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from autodispatch._spec.adjoint import Adjoint
 from autodispatch._spec.builder import Builder
 from autodispatch._spec.solver import Solver
-from autodispatch._spec.stages import (
-    OdeTask,
-)
+from autodispatch._spec.stages import OdeTask
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """An optimizer's update, and the training step that computes a gradient and applies it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from autodispatch._spec.builder import Builder
 from autodispatch._spec.expr import (
@@ -94,10 +95,11 @@ class Update(VectorTask):
 
     op = "step"
     kept = frozenset(State._fields)
+    rules: ClassVar[Mapping[str, Rule]] = RULES
     rule: str
 
     def write(self, p: Builder) -> None:
-        rule = RULES[self.rule]
+        rule = self.rules[self.rule]
         state = State.declare(p, p.vector("weights", self.n_weights), self.n_params, rule)
         gradient = p.vector("gradient", self.n_params)
         p.finish()
@@ -114,16 +116,13 @@ class Step(ChainTask):
 
     op = "step"
     kept = frozenset({*State._fields, "gradient", "penalty", "order"})
+    rules: ClassVar[Mapping[str, Rule]] = RULES
     objective: Objective = MEAN_SQUARED_ERROR
     rule: str = "adam"
     shuffled: bool = False
 
-    @property
-    def definition(self) -> Rule:
-        return RULES[self.rule]
-
     def write(self, p: Builder) -> None:
-        structure, rule = self.structure, self.definition
+        structure, rule = self.structure, self.rules[self.rule]
         chain = Passes(p, structure)
         state = State.declare(p, chain.weights, structure.n_params, rule)
         gradient = p.gradient = p.vector("gradient", structure.n_params, "write")

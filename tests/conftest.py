@@ -1,16 +1,14 @@
 """Tests that take the `route` fixture run on each route that `--routes` names."""
 
 import os
-import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 # Never the user's own profile or kernels. One folder, so that workers and children share kernels.
-os.environ["AUTODISPATCH_HOME"] = os.environ.get("AUTODISPATCH_TEST_HOME") or str(
-    Path(tempfile.gettempdir()) / f"autodispatch-tests-{os.environ.get('USER', 'user')}"
-)
+HOME = Path(__file__).parent.parent / ".test-home"
+os.environ["AUTODISPATCH_HOME"] = os.environ.get("AUTODISPATCH_TEST_HOME") or str(HOME)
 for variable in ("AUTODISPATCH_PROFILE", "AUTODISPATCH_USE"):
     os.environ.pop(variable, None)
 

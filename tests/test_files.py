@@ -202,3 +202,10 @@ def test_a_save_during_training_has_weights_and_state_of_one_step(tmp_path):
         thread.join()
         sys.setswitchinterval(interval)
     assert net.params[0] > 0
+
+
+def test_saving_over_a_file_keeps_its_permissions(tmp_path):
+    path = tmp_path / "private.safetensors"
+    path.touch(0o600)
+    ad.mlp([2, 2]).save(path)
+    assert path.stat().st_mode & 0o777 == 0o600 and ad.load(path).params.shape == (6,)

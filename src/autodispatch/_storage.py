@@ -1,6 +1,7 @@
 """Where our files live, and how to write one so that no reader sees half of it."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -14,11 +15,13 @@ def home() -> Path:
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    """Replace the file at `path` with `content`, or leave it as it was."""
+    """Replace the file at `path` with `content`, keeping its permissions, or leave it as it was."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         with draft.open("xb") as file:
+            with suppress(OSError):  # There is no such file yet, or no permissions to be had.
+                draft.chmod(target.stat().st_mode)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

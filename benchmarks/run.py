@@ -7,6 +7,7 @@ from functools import partial
 
 import estimator
 import latency
+import scaling
 import startup
 from compare import compare
 from jobs import JOBS, ODD_JOBS
@@ -37,6 +38,8 @@ BENCHMARKS = {
     "latency": latency.one_row,
     "denormals": latency.long_training,
     "startup": startup.measure,
+    "tenfold": scaling.tenfold,
+    "endurance": scaling.endurance,
 }
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ def net():
     """A chain whose shortcuts for X and Y are open, so that each test must get past them."""
     chain = randomised(ad.mlp([3, 9, 4], "relu", seed=0))
     for _ in range(3):
-        chain(X), chain(X, np.empty_like(Y)), chain.value_and_grad(X, Y)
+        chain(X), chain(X, np.empty_like(Y)), chain.value_and_grad(X, Y), chain.loss(X, Y)
+        labelled(chain, np.arange(6) % 4)
     return chain
 
 
@@ -90,16 +91,34 @@ def test_repeated_calls_of_every_kind_stay_right_and_distinct(net):
             assert type(value) is float
             assert_close(value, expected[0], "float32")
             assert_close(grad, expected[1], "float32")
+        for _ in range(4):
+            assert_close(net.loss(X, Y, **options), expected[0], "float32")
     for _ in range(4):
         assert net.vjp(X, Y, wrt="x")[1] is None
         assert_close(net.vjp(X, Y, wrt="params")[1], twin.vjp(X, Y)[1], "float32")
 
 
+def test_repeated_calls_of_an_ensemble_tell_shared_rows_from_its_members_own(net):
+    ensemble, twin = ad.Ensemble([net] * 2), oracle.Net(net)
+    x, y, labels = X.reshape(2, 3, 3), Y.reshape(2, 3, 4), np.arange(6) % 4
+    own = [twin.value_and_grad(*pair) for pair in zip(x, y, strict=True)]
+    for _ in range(4):
+        for per_member, expected in ((True, own), (False, [twin.value_and_grad(X, Y)] * 2)):
+            values, grads = ensemble.value_and_grad(x, y, per_member=per_member)
+            assert_close(values, [value for value, _ in expected], "float32")
+            assert_close(grads, [grad for _, grad in expected], "float32")
+            assert np.array_equal(ensemble.loss(x, y, per_member=per_member), values)
+        labelled(ensemble, labels)
+    with pytest.raises(ValueError, match="label 4 in row 3"):
+        labelled(ensemble, labels + 1)
+
+
 def test_shortcuts_leak_no_references(net):
-    watched = [net.dtype, float, X, net._weights.host]
+    watched, missing = [net.dtype, float, X, net._weights.host], np.full_like(Y, np.nan)
     before = [sys.getrefcount(each) for each in watched]
     for _ in range(100):
         net(X), net.value_and_grad(X, Y)
+        assert np.isnan(net.loss(X, missing))
     assert [sys.getrefcount(each) for each in watched] == before
 
 
@@ -157,7 +176,7 @@ def overlapping(net):
 
 
 def labelled(net, labels):
-    net.value_and_grad(X, labels, loss="cross_entropy")
+    net.value_and_grad(X, np.array(labels), loss="cross_entropy")
 
 
 REFUSALS = [

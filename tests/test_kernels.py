@@ -58,18 +58,17 @@ def test_other_targets(cpu, n_bytes):
     if platform.machine() != "x86_64" or (cpu == "haswell" and not target().has("avx2")):
         pytest.skip("this CPU cannot run that code")
     code = """
-import test_kernels as t, test_training, autodispatch as ad
+import test_forms, test_kernels as t, test_training, autodispatch as ad
 t.check_against_the_oracle([7, 33, 9, 3], ["tanh", "gelu", "softmax"], "float32", [1, 5, 77])
 t.check_against_the_oracle([3, 13, 5], ["sin", "softplus"], "float64", [1, 77])
+for form in test_forms.Form:
+    with test_forms.in_form(form):
+        test_forms.check_chain([2, 17, 1, 131, 2, 19, 3], "float32", [1, 6, 70])
 with ad.use("numba"):
     test_training.test_a_shuffled_epoch_visits_every_row_once("numba", 131)
 print(t.target().vectors.n_bytes)
 """
     assert finish(start(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=""))[0] == str(n_bytes)
-
-
-def test_large_layers_with_and_without_packing():
-    check_against_the_oracle([190, 181, 5], ["tanh", "identity"], "float32", [40, 600])
 
 
 def test_a_mean_over_many_rows_does_not_drift():

@@ -207,6 +207,45 @@ def test_memory_is_flat_over_new_sizes_and_short_lived_chains():
 
 
 @pytest.mark.parametrize("route_name", ["numba-threads", "numpy"])
+@pytest.mark.parametrize(
+    ("size", "most_growth"), [({"rows": 400_000}, 2), ({"depth": 20}, 10), ({"members": 20}, 10)]
+)
+def test_memory_grows_no_faster_than_the_work(route_name, size, most_growth):
+    """Rows go through in blocks, so only the depth and the members may cost in proportion."""
+
+    def peak_bytes(rows=40_000, depth=2, members=2):
+        model, x = ad.Ensemble([ad.mlp([32] * (depth + 1))] * members), np.ones((rows, 32), "f")
+        model.value_and_grad(x, x), ad.set_workspace(None)
+        tracemalloc.start()
+        try:
+            model.value_and_grad(x, x)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    with ad.use(route_name):
+        assert peak_bytes(**size) < most_growth * peak_bytes()
+
+
+def test_one_workspace_is_kept_between_calls_until_it_is_freed():
+    net, x = ad.mlp([300, 300, 300]), np.ones((40, 300), "float32")
+
+    def held_after(call):
+        call()
+        return tracemalloc.get_traced_memory()[0]
+
+    with ad.use("numba"):
+        net(x), ad.set_workspace(None)
+        tracemalloc.start()
+        try:
+            first, second = held_after(lambda: net(x)), held_after(lambda: net(x[:39]))
+            freed = held_after(lambda: ad.set_workspace(None))
+        finally:
+            tracemalloc.stop()
+    assert freed + 100_000 < first and second < 1.2 * first
+
+
+@pytest.mark.parametrize("route_name", ["numba-threads", "numpy"])
 def test_an_array_past_2_to_the_31_elements(route_name):
     """Pages that were never written are all the same page of zeros, so this needs little memory."""
     width, rows = 1024, 2**21 + 70

@@ -122,9 +122,15 @@ def set_threads(n: int | None) -> None:
 
 
 def set_workspace(n_bytes: int | None) -> None:
-    """Bound the temporary memory of one call, on any device. None restores 256 MiB."""
+    """Bound the temporary memory of one call, on any device. None restores 256 MiB.
+
+    It also frees the workspace that the CPU kernels keep between calls.
+    """
+    from autodispatch._routes.cpu.runtime import free_workspace
+
     _process.workspace_bytes = _limit(n_bytes, DEFAULT_WORKSPACE_BYTES, "set_workspace")
     refresh()
+    free_workspace()
 
 
 if hasattr(os, "register_at_fork"):

@@ -93,11 +93,6 @@ class Layout:
         )
         return Layout(rows, n_out, objective, weight, shape, spread, tuple(extents))
 
-    @property
-    def takes_arrays_as_given(self) -> bool:
-        """Whether `operands` has nothing to check or to spread, if the dtypes are right."""
-        return not self.objective.labels and self.spread_weight_shape == self.weight_shape
-
     def operands(self, x: Array, y: Array, weight: Array, penalty: Penalty | None) -> list[Array]:
         """In the order of `Data`. A host `y` or `weight` goes to the GPU that `x` is on."""
         if weight is not None:

@@ -24,7 +24,7 @@ from autodispatch._models.optimizers import Optimizer
 from autodispatch._models.penalty import Penalty
 from autodispatch._models.trainable import Trainable
 from autodispatch._routes.places import Array
-from autodispatch._spec.tasks import Gradient
+from autodispatch._spec.tasks import Evaluate, Gradient
 
 
 class Chain(Trainable):
@@ -92,7 +92,7 @@ class Chain(Trainable):
         penalty: Penalty | None = None,
     ) -> Any:
         """The value that `value_and_grad` gives, alone."""
-        return self._evaluate(*self._bind(x, y, loss, weight, penalty, False))
+        return self._evaluate(Evaluate, False, x, y, weight, loss, penalty)[0]
 
     def value_and_grad(
         self,
@@ -109,9 +109,9 @@ class Chain(Trainable):
         and leaves the divisor alone; a target of weight 0 is ignored, even if it is NaN.
         """
         done = self._shortcuts.enter(
-            Gradient, current_settings(), self._weights.host, x, y, weight, loss, penalty
+            Gradient, current_settings(), self._weights.host, False, x, y, weight, loss, penalty
         )
-        return done or self._differentiate(*self._bind(x, y, loss, weight, penalty, False), penalty)
+        return done or self._evaluate(Gradient, False, x, y, weight, loss, penalty)
 
     def vjp(self, x: Any, cotangent: Any, *, wrt: str = "both") -> tuple[Array, Array]:
         """(dx, dparams) of sum(cotangent * self(x)). `wrt="x"` or "params" leaves one None."""

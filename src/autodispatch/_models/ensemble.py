@@ -17,6 +17,7 @@ from autodispatch._models.penalty import Penalty
 from autodispatch._models.recipe import Data, Recipe
 from autodispatch._models.trainable import Trainable
 from autodispatch._routes.places import Array
+from autodispatch._spec.tasks import Evaluate, Gradient
 
 
 class Ensemble(Trainable):
@@ -82,7 +83,7 @@ class Ensemble(Trainable):
         penalty: Penalty | None = None,
         per_member: bool = False,
     ) -> Array:
-        return self._evaluate(*self._bind(x, y, loss, weight, penalty, per_member))
+        return self._evaluate(Evaluate, bool(per_member), x, y, weight, loss, penalty)[0]
 
     def value_and_grad(
         self,
@@ -94,7 +95,7 @@ class Ensemble(Trainable):
         penalty: Penalty | None = None,
         per_member: bool = False,
     ) -> tuple[Array, Array]:
-        return self._differentiate(*self._bind(x, y, loss, weight, penalty, per_member))
+        return self._evaluate(Gradient, bool(per_member), x, y, weight, loss, penalty)
 
     def vjp(
         self, x: Any, cotangent: Any, *, wrt: str = "both", per_member: bool = False

@@ -177,7 +177,7 @@ class Network:
             prepared = self._prepared.keep(key, Prepared(Call(problem, place), shape))
         return prepared  # type: ignore[no-any-return]
 
-    def _shortcut(self, op: object, *arguments: Any) -> Any:
+    def _shortcut(self, op: object, *arguments: Any) -> tuple[Any, ...] | None:
         """The results, if a call like this has lately run on a kernel; otherwise None."""
         return self._shortcuts.enter(op, current_settings(), self._weights.host, *arguments)
 
@@ -211,12 +211,12 @@ class Network:
         return jacobian
 
     def _vjp(self, x: Any, cotangent: Any, wrt: str, per_member: bool) -> tuple[Array, Array]:
+        if done := self._shortcut(Vjp, wrt, per_member, x, cotangent):
+            return done
         wrt = checks.one_of(wrt, "wrt", ("both", "x", "params"))
         x = checks.floats(x, self._dtype, "x")
         place = places.place_of(x)
         cotangent = places.move(checks.floats(cotangent, self._dtype, "cotangent"), place)
-        if done := self._shortcut(Vjp, wrt, per_member, x, cotangent):
-            return done  # type: ignore[no-any-return]
         key = wrt, x.shape, cotangent.shape, per_member, place, current_settings()
         prepared = self._prepared.get(key) or self._prepared.keep(
             key, self._prepare_vjp(self._rows(x.shape, per_member), cotangent.shape, wrt, place)
@@ -257,37 +257,48 @@ class Network:
             self._prepared.keep(key, layout)
         return layout, layout.operands(x, y, weight, penalty)
 
-    def _objective_call(self, task: type[Evaluate], layout: Layout, x: Array) -> Prepared:
-        place = places.place_of(x)
+    def _objective(
+        self,
+        task: type[Evaluate],
+        layout: Layout,
+        operands: list[Array],
+        penalty: Penalty | None = None,
+    ) -> tuple[Any, ...]:
+        """(loss,) or (loss, gradient). A shortcut needs the `penalty` behind the operands."""
+        place = places.place_of(operands[0])
         key = task, layout, place, current_settings()
         if (prepared := self._prepared.get(key)) is None:
             specific, members = task(self._structure, layout.objective), prod(self._members)
             problem = Problem(specific, layout.rows.count, members, extents=layout.extents)
             prepared = self._prepared.keep(key, Prepared(Call(problem, place)))
-        return prepared  # type: ignore[no-any-return]
+        value = places.result(self._members, checks.FLOAT64, place)
+        rest = [places.result(self._params_shape, self._dtype, place)] if task is Gradient else []
+        prepared.call(self._weights, *operands, value, *rest)
 
-    def _evaluate(self, layout: Layout, operands: list[Array]) -> Any:
-        call = self._objective_call(Evaluate, layout, operands[0]).call
-        value = places.result(self._members, checks.FLOAT64, call.place)
-        call(self._weights, *operands, value)
-        return self._as_loss(value)
-
-    def _differentiate(
-        self, layout: Layout, operands: list[Array], penalty: Penalty | None = None
-    ) -> tuple[Any, Array]:
-        """Given the `penalty` that is among the operands, a chain can open a shortcut for it."""
-        prepared = self._objective_call(Gradient, layout, operands[0])
-        value = places.result(self._members, checks.FLOAT64, prepared.call.place)
-        gradient = places.result(self._params_shape, self._dtype, prepared.call.place)
-        prepared.call(self._weights, *operands, value, gradient)
         objective, given = layout.objective, layout.given_weight_shape
         knows_penalty = penalty is not None or not objective.penalised
-        if knows_penalty and layout.takes_arrays_as_given and not self._members:
+        # A bad label makes the loss NaN, and a shortcut hands a NaN float back to Python.
+        checks_labels = not (objective.labels and self._members)
+        if knows_penalty and checks_labels and layout.spread_weight_shape == layout.weight_shape:
             weight = None if given is None else Like(given, self._dtype)
             carried = penalty and Carrying(penalty, penalty._operand)
-            arguments = [*operands[:2], weight, objective.loss, carried]
-            self._offer(prepared, Gradient, arguments, float, gradient)
-        return self._as_loss(value), gradient
+            arguments = [bool(layout.rows.members), *operands[:2], weight, objective.loss, carried]
+            self._offer(prepared, task, arguments, value if self._members else float, *rest)
+        return self._as_loss(value), *rest
+
+    def _evaluate(
+        self,
+        task: type[Evaluate],
+        per_member: bool,
+        x: Any,
+        y: Any,
+        weight: Any,
+        loss: Any,
+        penalty: Penalty | None,
+    ) -> tuple[Any, ...]:
+        return self._shortcut(task, per_member, x, y, weight, loss, penalty) or self._objective(
+            task, *self._bind(x, y, loss, weight, penalty, per_member), penalty
+        )
 
     def _as_loss(self, value: Array) -> Any:
         return float(value) if type(value) is np.ndarray and not self._members else value

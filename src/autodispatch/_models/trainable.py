@@ -7,12 +7,13 @@ import numpy as np
 
 from autodispatch._dispatch.settings import untraced
 from autodispatch._models import checks, training
-from autodispatch._models.batch import Layout
+from autodispatch._models.batch import Layout, Shape
 from autodispatch._models.network import Network
 from autodispatch._models.optimizers import Adam, Optimizer, check_optimizer
 from autodispatch._models.penalty import Penalty
 from autodispatch._routes.places import Array
 from autodispatch._spec.losses import LOSSES
+from autodispatch._spec.tasks import Gradient
 
 _OPS = ("forward", "grad", "vjp", "jacobian", "step")
 
@@ -50,11 +51,11 @@ class Trainable(Network):
         categorical = LOSSES[checks.one_of(loss, "loss", LOSSES)].categorical
         rule = Adam() if optimizer is None else check_optimizer(optimizer)
         structure = self._structure
-        one_row = [()] if checks.whole(batch, "batch", 0) == 1 and weight is None else []
-        for rows in [
-            (batch,),
-            *one_row,
-        ] * 2:  # Only a call that repeats gets a shortcut or a graph.
+        shapes: list[Shape] = [(checks.whole(batch, "batch", 0),)]
+        if batch == 1 and weight is None:
+            shapes.append(())
+        # Only a call that repeats gets a shortcut or a graph.
+        for rows in 2 * shapes:
             x, y = (np.zeros((*rows, n), self._dtype) for n in (structure.n_in, structure.n_out))
             with untraced():
                 if op == "forward":
@@ -68,7 +69,7 @@ class Trainable(Network):
                     for target in [y, *labels]:
                         bound = self._bind(x, target, loss, weight, penalty, False)
                         if op == "grad":
-                            self._differentiate(*bound, penalty)
+                            self._objective(Gradient, *bound, penalty)
                         else:
                             training.step(self.copy(), *bound, rule._without_state())
 

@@ -21,6 +21,7 @@ from autodispatch._routes.places import Array, Place
 from autodispatch._routes.protocol import Plan, Route
 from autodispatch._spec.problem import Problem
 from autodispatch._spec.shuffle import Shuffle, shuffle_key
+from autodispatch._spec.tasks import Evaluate, Gradient
 from autodispatch._spec.training import Step
 
 AUTO_BATCH_SIZE = 200
@@ -116,7 +117,8 @@ def _validator(model: Network, layout: Layout, operands: list[Array]) -> Callabl
 
     def validate() -> Array:
         with untraced():
-            return checks.host_floats(model._evaluate(layout, operands), checks.FLOAT64, "loss")
+            (loss,) = model._objective(Evaluate, layout, operands)
+        return checks.host_floats(loss, checks.FLOAT64, "loss")
 
     return validate
 
@@ -131,7 +133,7 @@ def _fit_lbfgs(
         nonlocal route
         trial.params = vector
         with untraced(route), trace() as calls:
-            loss, gradient = trial._differentiate(layout, operands)
+            loss, gradient = trial._objective(Gradient, layout, operands)
         route = calls[0].route
         return float(loss), places.move(gradient, None)
 

@@ -100,4 +100,4 @@ def add_penalty(chain: Passes, penalised: Penalised, l1: Expr, l2: Expr, loss: E
 def _spans(structure: Structure, penalised: Penalised) -> list[tuple[int, int]]:
     if penalised == "all":
         return [(0, structure.n_params)]
-    return [(matrix.start, matrix.n_in * matrix.n_out) for matrix in structure.matrices]
+    return [(matrix.start, matrix.n_in * matrix.n_out) for matrix in structure.matrices[::-1]]

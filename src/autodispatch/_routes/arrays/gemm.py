@@ -11,6 +11,7 @@ from functools import lru_cache
 
 from autodispatch._routes.census import census
 from autodispatch._routes.protocol import Work
+from autodispatch._routes.sizes import ceil_div, round_up
 from autodispatch._spec.program import Program
 
 #: m, n, k, and how many such products there are.
@@ -49,10 +50,6 @@ def gemms(program: Program, rows: int) -> Iterator[Gemm]:
         yield n_in, n_out, rows, count
 
 
-def _padded(length: int, tile: int) -> int:
-    return -(-length // tile) * tile
-
-
 def operand_work(products: list[Gemm]) -> Work:
     """Elements of the left and right operands and the result, which cost unlike amounts."""
     left = right = results = packed = 0.0
@@ -70,10 +67,10 @@ def tile_work(products: list[Gemm], batched: int, n_multiprocessors: int) -> Wor
     for m, n, k, count in products:
         deep = count * k
         plain += deep * m * n
-        thin += deep * _padded(m, _FEW_ROWS) * n
-        small += deep * _padded(m, 32) * _padded(n, 32)
-        medium += deep * _padded(m, 64) * _padded(n, 64)
-        large += deep * _padded(m, 128) * _padded(n, 128)
+        thin += deep * round_up(m, _FEW_ROWS) * n
+        small += deep * round_up(m, 32) * round_up(n, 32)
+        medium += deep * round_up(m, 64) * round_up(n, 64)
+        large += deep * round_up(m, 128) * round_up(n, 128)
         waves += deep * _quickest_tiling(m, n, batched, n_multiprocessors) / batched
         depth += deep / batched
         uncached += count * m * n * max(0, k - _CACHED_DEPTH)
@@ -95,7 +92,7 @@ def tile_work(products: list[Gemm], batched: int, n_multiprocessors: int) -> Wor
 def _quickest_tiling(m: int, n: int, batched: int, n_multiprocessors: int) -> int:
     """The area of whole waves of tiles, with their loads, for the tile that makes it least."""
     return min(
-        _padded(batched * -(-m // high) * -(-n // wide), n_multiprocessors)
+        round_up(batched * ceil_div(m, high) * ceil_div(n, wide), n_multiprocessors)
         * (high * wide + _LOAD_COST * (high + wide))
         for high in _TILE_SIDES
         for wide in _TILE_SIDES

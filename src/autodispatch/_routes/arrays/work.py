@@ -4,9 +4,9 @@ import math
 
 from autodispatch._routes.arrays.gemm import Gemm, gemms, operand_work, tile_work
 from autodispatch._routes.census import census
-from autodispatch._routes.functions import functions
 from autodispatch._routes.machine import Gpu, Machine
 from autodispatch._routes.protocol import Work
+from autodispatch._routes.sizes import share_beyond
 from autodispatch._spec.problem import ITEMSIZE, Problem
 
 #: Fitted on a 2 GHz Skylake Xeon with OpenBLAS.
@@ -113,23 +113,20 @@ def numpy_work(problem: Problem, machine: Machine, chunk_bytes: int, bytes_per_r
             serial += count * m * n * k
     work["products"] = products / chunks.size
     work["multiply_adds"], work["serial_multiply_adds"] = shared / machine.threads, serial
-    work["uncached"] = work["arithmetic"] * _uncached(chunks.rows * chunks.members * bytes_per_row)
+    tile_bytes = chunks.rows * chunks.members * bytes_per_row
+    work["uncached"] = work["arithmetic"] * share_beyond(_CACHED_BYTES, tile_bytes)
     weights = chunks.program.weights
     vector_bytes = 0 if weights is None else 4 * chunks.size * chunks.members * weights.width
-    work["uncached_finish"] = work["finish"] * _uncached(_LIVE_VECTORS * vector_bytes)
-    for count, elements in zip(
-        (chunks.n_rows, chunks.n_vectors), functions(chunks.program), strict=True
-    ):
-        for family, n_elements in elements.items():
+    work["uncached_finish"] = work["finish"] * share_beyond(
+        _CACHED_BYTES, _LIVE_VECTORS * vector_bytes
+    )
+    for count, counts in ((chunks.n_rows, body), (chunks.n_vectors, finish)):
+        for family, n_elements in counts.families.items():
             size = 1 if family in _NOT_VECTORISED else chunks.size
             work[family] = work.get(family, 0) + count * size * n_elements
     if chunks.size > 1 and "sines" in work:
         work["sines_float64"] = work["sines"]
     return work
-
-
-def _uncached(n_bytes: float) -> float:
-    return max(0.0, 1 - _CACHED_BYTES / max(1, n_bytes))
 
 
 def cupy_work(problem: Problem, gpu: Gpu, chunk_bytes: int, bytes_per_row: int) -> Work:

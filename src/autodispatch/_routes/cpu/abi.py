@@ -62,6 +62,8 @@ class Pool(IntEnum):
     N_TASKS = 3
     N_DONE = 8
     BUSY = 16
+    #: A workspace that no call is using, or 0. It begins with its size.
+    SPARE = 17
     #: A line of `Worker` words for each thread.
     WORKERS = 24
 

@@ -9,21 +9,24 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from math import ceil
 
+from autodispatch._routes.cpu.abi import OperandWord
 from autodispatch._routes.cpu.code import BIT, WORD, Index, Int, Pointer, Value, word
 from autodispatch._routes.cpu.emitter import Emitter, Spot
-from autodispatch._routes.cpu.geometry import PACK_FROM_ROWS
-from autodispatch._routes.cpu.products import Strided, accumulate_dots, accumulate_outer, outer_tile
+from autodispatch._routes.cpu.products import Strided, outer_tile
 from autodispatch._routes.cpu.simd import TYPES
-from autodispatch._routes.cpu.tiling import PANEL, tile_height, wants_dots
-from autodispatch._routes.cpu.transposes import transpose
+from autodispatch._routes.cpu.tiling import MOST_COLUMNS, PANEL, tile_height, wants_dots
+from autodispatch._routes.cpu.transposes import Transfer
 from autodispatch._spec.expr import Expr
 from autodispatch._spec.problem import ITEMSIZE
 from autodispatch._spec.program import (
+    MEMBER,
     ROW,
     Accumulate,
     Feature,
+    Location,
     Map,
     Matrix,
+    Operand,
     Product,
     Read,
     Tile,
@@ -33,6 +36,8 @@ from autodispatch._spec.program import (
 
 #: Rows of W that are packed together: few enough streams for the hardware to prefetch.
 _PACKED_TOGETHER = 8
+#: On Zen 5, prefetching rows saved up to half the time for 8 MB, and added a tenth for 1 MB.
+_PREFETCH_FROM_BYTES = 2 << 20
 
 
 class AcrossRows(Emitter):
@@ -62,9 +67,9 @@ class AcrossRows(Emitter):
         self.simd.store(self.tile_at(target, spot.feature, spot.row), self.to_memory(target, value))
 
     def map(self, statement: Map, aliases: dict[Expr, Tile] | None = None) -> None:
-        reductions = statement.reductions
+        reductions, constants = statement.reductions, self.constants(statement)
         with self._each_vector() as row:
-            known = self.per_row_values(statement, Spot(row), aliases or {})
+            known = self.per_row_values(statement, self.printer(Spot(row), constants, aliases))
 
             def at_feature(feature: Index, sums: list[Value]) -> list[Value]:
                 spot = Spot(row, feature)
@@ -75,20 +80,18 @@ class AcrossRows(Emitter):
             for reduction, value in zip(reductions, sums, strict=True):
                 self.store(reduction.target, Spot(row), value)
 
-    def begin_slab(self, n_rows: Int) -> None:
-        """Copy large matrices tile by tile, if enough rows will use them to repay it."""
-        code, self._is_packed = self.code, n_rows >= PACK_FROM_ROWS
-        itemsize = ITEMSIZE[self.context.program.dtype]
-        with code.when(self._is_packed):
-            for matrix in self.layout.packs:
-                w, height = self._matrix(matrix), self._height(matrix.n_out)
-                with (
-                    code.each(0, matrix.n_in, _PACKED_TOGETHER) as low,
-                    self._each_tile(matrix.n_out) as (start, first),
-                    code.each(low, (low + _PACKED_TOGETHER).at_most(matrix.n_in)) as k,
-                ):
-                    ends = self._pack(matrix, start) + k * height, w.at(k, first).origin
-                    code.call("llvm.memcpy.p0.p0.i64", *ends, height * itemsize, BIT(0))
+    def begin_slab(self) -> None:
+        """Copy large matrices tile by tile."""
+        code, itemsize = self.code, ITEMSIZE[self.context.program.dtype]
+        for matrix in self.layout.packs:
+            w, height = self._matrix(matrix), self._height(matrix.n_out)
+            with (
+                code.each(0, matrix.n_in, _PACKED_TOGETHER) as low,
+                self._each_tile(matrix.n_out) as (start, first),
+                code.each(low, (low + _PACKED_TOGETHER).at_most(matrix.n_in)) as k,
+            ):
+                ends = self._pack(matrix, start) + k * height, w.at(k, first).origin
+                code.call("llvm.memcpy.p0.p0.i64", *ends, height * itemsize, BIT(0))
 
     def _matrix(self, matrix: Matrix) -> Strided:
         weights = self.context.vector(self.context.program.weights)
@@ -113,12 +116,9 @@ class AcrossRows(Emitter):
         w = self._matrix(matrix)
         if statement.transposed:
             return w.at(first)
-        if matrix not in self.layout.packs:
-            return Strided(w.origin + first, 1, matrix.n_out)
-        select = partial(self.builder.select, self._is_packed)
-        origin = select(self._pack(matrix, start).value, (w.origin + first).value)
-        step = select(word(self._height(matrix.n_out)), word(matrix.n_out))
-        return Strided(Pointer(self.code, origin, self.element), 1, Int(self.code, step))
+        if matrix in self.layout.packs:
+            return Strided(self._pack(matrix, start), 1, self._height(matrix.n_out))
+        return w.transposed.at(first)
 
     def _upcoming(self, statement: Product, start: Int, row: Int) -> Strided | None:
         """This panel's share of the next tile of a large W, which it should prefetch."""
@@ -147,7 +147,7 @@ class AcrossRows(Emitter):
                 biases = self._matrix(matrix).at(matrix.n_in, first).origin
                 initial = [simd.splat((biases + i).load()) for i in range(height)]
             a = self._factors(statement, start, first)
-            b = Strided(self.tile_at(statement.source, row=row), self.layout.stride)
+            b = self.lines(statement.source, row)
             starts = [[value] * n_vectors for value in initial]
             upcoming = self._upcoming(statement, start, row)
             sums = outer_tile(simd, a, b, depth, starts, [None] * n_vectors, upcoming=upcoming)
@@ -175,11 +175,10 @@ class AcrossRows(Emitter):
             each_panel(all_tiles)
 
     def accumulate(self, statement: Accumulate) -> None:
-        simd, matrix, stride = self.simd, statement.matrix, self.layout.stride
-        source = Strided(self.tile_at(statement.source), stride)
+        simd, matrix, source = self.simd, statement.matrix, self.lines(statement.source)
         if wants_dots(matrix.n_out, simd.lanes):
-            delta = Strided(self.tile_at(statement.delta), stride)
-            accumulate_dots(simd, self.gradient, matrix, source, delta, self.n_rows)
+            delta = self.lines(statement.delta)
+            self.accumulator(matrix).add_dots(source, delta, self.n_rows)
             return
         spare = self.scratch + self.layout.spare
         by_row = Strided(spare.of(self.element), self.layout.padded(matrix.n_out))
@@ -187,31 +186,48 @@ class AcrossRows(Emitter):
         with self._each_vector() as row:
             offsets = self.builder.mul(simd.count_from(row), row_bytes)
             addresses = self.builder.add(simd.splat(spare.address.value), offsets)
-            self._transpose(statement.delta, row, addresses, to_tile=False)
-        accumulate_outer(simd, self.gradient, matrix, source, by_row, self.n_rows)
+            transfer = Transfer(simd, self.lines(statement.delta, row), matrix.n_out, to_tile=False)
+            transfer.scattered(addresses, fills_register=True)
+        self.accumulator(matrix).add_outer(source, by_row, self.n_rows)
 
     def read(self, statement: Read) -> None:
-        with self._each_vector() as row:
-            addresses = self.address(statement.location, self.printer(Spot(row)))
-            self._transpose(statement.tile, row, addresses, to_tile=True)
+        self._move(statement.tile, statement.location, None, to_tile=True)
 
     def write(self, statement: Write) -> None:
-        splat = self.simd.splat
+        self._move(statement.tile, statement.location, statement.mask, to_tile=False)
+
+    def _move(self, tile: Tile, location: Location, mask: Expr | None, to_tile: bool) -> None:
+        simd, builder = self.simd, self.builder
+        in_order = location.row is ROW and location.slot is MEMBER and mask is None
+        stride = self.context.word_of(location.operand, OperandWord.ROW_STRIDE)
+        fills_register = tile.dtype == self.context.program.dtype
         with self._each_vector() as row:
             printer = self.printer(Spot(row))
-            addresses = splat(self.address(statement.location, printer))
-            if statement.mask is not None:
-                nowhere = splat((self.scratch + self.layout.spare).address.value)
-                addresses = self.builder.select(splat(printer(statement.mask)), addresses, nowhere)
-            self._transpose(statement.tile, row, addresses, to_tile=False)
+            addresses = simd.splat(self.address(location, printer))
+            if mask is not None:
+                nowhere = simd.splat((self.scratch + self.layout.spare).address.value)
+                addresses = builder.select(simd.splat(printer(mask)), addresses, nowhere)
+            transfer = Transfer(simd, self.lines(tile, row), tile.width, to_tile)
+            if not in_order or tile.width > MOST_COLUMNS:
+                ahead = self._bytes_ahead(location.operand) if in_order else 0
+                transfer.scattered(addresses, fills_register, ahead)
+            else:
+                adjoin = builder.and_(stride.equals(tile.width), row + simd.lanes <= self.n_rows)
+                with builder.if_else(adjoin) as (if_so, if_not):
+                    with if_so:
+                        first = builder.extract_element(addresses, WORD(0))
+                        transfer.consecutive(Int(self.code, first))
+                    with if_not:
+                        transfer.scattered(addresses, fills_register)
 
-    def _transpose(self, tile: Tile, row: Int, addresses: Value, to_tile: bool) -> None:
-        table = self.code.stack(WORD, self.simd.lanes)
-        self.simd.store(table, addresses)
-        columns = Strided(self.tile_at(tile, row=row), self.layout.stride)
-        transpose(
-            self.simd, columns, tile.width, table, to_tile, tile.dtype == self.context.program.dtype
+    def _bytes_ahead(self, operand: Operand) -> Int:
+        """From a row to the one to prefetch, or 0. The hardware cannot follow a stream a lane."""
+        row_bytes = operand.width * ITEMSIZE[operand.dtype]
+        is_large = (
+            self.context.word_of(operand, OperandWord.ROWS) * row_bytes > _PREFETCH_FROM_BYTES
         )
+        ahead = self.builder.select(is_large, word(self.layout.block_rows * row_bytes), word(0))
+        return Int(self.code, ahead)
 
     def any_row(self, condition: Expr) -> Value:
         def include(row: Index, seen: list[Value]) -> list[Value]:

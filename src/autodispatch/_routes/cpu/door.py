@@ -25,12 +25,13 @@ def define_enter(module: Any, name: str, launch: Code) -> None:
     """enter(doors, args, n_args): a built-in function, by the METH_FASTCALL protocol.
 
     `doors` is a tuple of None and a list of tables. It goes through the first whose slots the
-    arguments fit, and returns None, having done nothing, if there is none.
+    arguments fit. It returns None if there is none, or if a float result is NaN, since that may be
+    due to a bad value that Python should name.
     """
     fits, go_through = _define_fits(module), _define_go_through(module, launch)
     code = Code(module, name, [ADDRESS, ADDRESS, WORD], ADDRESS, exported=True)
     bound, args, n_args = code.arguments
-    tables = _object(code, "PyTuple_GetItem", bound, 1)
+    none, tables = (_object(code, "PyTuple_GetItem", bound, index) for index in range(2))
     with code.each(0, Int(code, code.call("PyList_Size", tables, result=WORD))) as index:
         table = _object(code, "PyList_GetItem", tables, index)
         door = table.follow(ArrayWord.DATA)
@@ -39,10 +40,9 @@ def define_enter(module: Any, name: str, launch: Code) -> None:
             code.when(code.call(fits, door, args)),
         ):
             code.call("Py_IncRef", table)  # Another thread may drop it while the kernel runs.
-            result = code.call(go_through, door, args)
+            result = code.call(go_through, door, args, none)
             code.call("Py_DecRef", table)
             code.builder.ret(result)
-    none = _object(code, "PyTuple_GetItem", bound, 0)
     code.call("Py_IncRef", none)
     code.builder.ret(none.value)
 
@@ -101,8 +101,8 @@ def _require_apart(
 
 def _define_go_through(module: Any, launch: Code) -> Code:
     """The plan's operands are the arrays among the arguments, and then those among the results."""
-    code = Code(module, "go_through", [ADDRESS, ADDRESS], ADDRESS)
-    door, args = code.arguments
+    code = Code(module, "go_through", [ADDRESS, ADDRESS, ADDRESS], ADDRESS)
+    door, args, none = code.arguments
     n_args, n_results = door[Door.N_ARGUMENTS], door[Door.N_RESULTS]
     operands, count = code.stack(WORD, MOST_OPERANDS), code.stack(WORD)
     count[0] = 0
@@ -154,6 +154,10 @@ def _define_go_through(module: Any, launch: Code) -> Code:
         code.each(0, n_results) as i,
         code.when(_slot(door, n_args + i)[Slot.KIND].equals(SlotKind.FLOAT)),
     ):
+        with code.when(code.builder.fcmp_unordered("uno", number.load(), number.load())):
+            code.call("Py_DecRef", results)
+            code.call("Py_IncRef", none)
+            code.builder.ret(none.value)
         keep(i, check(_object(code, "PyFloat_FromDouble", number.load())))
     code.builder.ret(results.value)
     return code

@@ -6,27 +6,25 @@ from dataclasses import dataclass
 from functools import partial
 
 from autodispatch._routes.census import is_slow
-from autodispatch._routes.cpu.abi import Frame, Header, OperandWord
+from autodispatch._routes.cpu.abi import OperandWord
 from autodispatch._routes.cpu.code import BIT, BYTE, I32, Index, Int, Pointer, Type, Value, word
+from autodispatch._routes.cpu.context import Context
 from autodispatch._routes.cpu.elementary import Expander
 from autodispatch._routes.cpu.geometry import Scratch
+from autodispatch._routes.cpu.gradients import Accumulator
 from autodispatch._routes.cpu.printer import Printer
-from autodispatch._routes.cpu.simd import TYPES, Simd, is_vector
+from autodispatch._routes.cpu.products import Strided
+from autodispatch._routes.cpu.simd import TYPES, is_vector
 from autodispatch._spec.expr import Apply, Constant, Expr, nodes
 from autodispatch._spec.problem import ITEMSIZE
 from autodispatch._spec.program import (
-    BATCH,
-    ITERATION,
-    MEMBER,
     Accumulate,
     Block,
     Case,
-    Extent,
     Location,
     Map,
-    Operand,
+    Matrix,
     Product,
-    Program,
     Read,
     Reduction,
     Repeat,
@@ -37,46 +35,6 @@ from autodispatch._spec.program import (
     While,
     Write,
 )
-
-
-class Context:
-    """A function's view of the call that it is part of."""
-
-    def __init__(self, simd: Simd, program: Program, frame: Pointer) -> None:
-        self.simd, self.program, self.frame = simd, program, frame
-        self.header = frame.follow(Frame.HEADER)
-        self.symbols: dict[Expr, Value] = {
-            BATCH: self.header[Header.ROWS].value,
-            MEMBER: frame[Frame.MEMBER].value,
-            ITERATION: frame[Frame.ITERATION].value,
-        }
-
-    def word_of(self, operand: Operand, which: int) -> Int:
-        first = Header.OPERANDS + len(OperandWord) * self.program.operands.index(operand)
-        return self.header[first + which]
-
-    def data(self, operand: Operand) -> Pointer:
-        position = Frame.OPERANDS + self.program.operands.index(operand)
-        return self.frame.follow(position, TYPES[operand.dtype])
-
-    def vector(self, operand: Operand | None) -> Pointer:
-        """The member's own vector in an operand."""
-        if operand is None:
-            raise TypeError("the program uses weights or a gradient that it did not declare")
-        stride = self.word_of(operand, OperandWord.SLOT_STRIDE)
-        return self.data(operand) + self.frame[Frame.MEMBER] * stride
-
-    def leave_if_cancelled(self) -> None:
-        """After Ctrl-C no one will look at the results."""
-        code = self.simd.code
-        with code.when((self.header + Header.CANCELLED).watch().differs(0)):
-            code.builder.ret_void()
-
-    def uniform(self, leaf: Expr) -> Value:
-        """An extent, or a symbol that is the same for all rows."""
-        if isinstance(leaf, Extent):
-            return self.word_of(leaf.operand, leaf.axis).value
-        return self.symbols[leaf]
 
 
 @dataclass(frozen=True)
@@ -101,6 +59,9 @@ class Emitter(ABC):
         self.totals = self.gradient = scratch
         operands = context.program.operands
         self.vectors = {each: context.vector(each) for each in operands if not each.per_row}
+        self._is_blank = {matrix: self.code.stack(BIT) for matrix in layout.accumulated}
+        for flag in self._is_blank.values():
+            flag.store(BIT(1))
 
     def emit(self, block: Block) -> None:
         code, symbols = self.code, self.context.symbols
@@ -142,12 +103,17 @@ class Emitter(ABC):
         runs as a loop of its own while the sums are still in the first-level cache.
         """
         epilogue, result = statement.epilogue, statement.result
-        if not any(map(is_slow, nodes(epilogue.formulas))):
+        if self.ends_in_registers(statement) and not any(map(is_slow, nodes(epilogue.formulas))):
             self.product(statement, partial(self._apply_epilogue, epilogue, result))
             return
-        holder = next(tile for tile in epilogue.assignments if isinstance(tile, Tile))
+        holder = holder_of(statement)
         self.product(statement, lambda spot, value: self.store(holder, spot, value))
-        self.map(epilogue, {result: holder})
+        if epilogue.assignments != {holder: result}:
+            self.map(epilogue, {result: holder})
+
+    def ends_in_registers(self, statement: Product) -> bool:
+        """Whether a product's sums come out as whole vectors, on which an epilogue can run."""
+        return True
 
     def _apply_epilogue(self, epilogue: Map, result: Symbol, spot: Spot, value: Value) -> None:
         self.assign(epilogue, self.printer(spot, {result: value}), spot)
@@ -163,17 +129,24 @@ class Emitter(ABC):
             self.simd, self.expand, lambda leaf: self.load(renamed.get(leaf, leaf), spot), known
         )
 
-    def per_row_values(
-        self, statement: Map, spot: Spot, aliases: dict[Expr, Tile]
-    ) -> dict[Expr, Value]:
+    def constants(self, statement: Map) -> dict[Expr, Value]:
+        """The coefficients of a long formula, in registers ahead of its loops."""
+        if not any(is_slow(node) and node.width > 1 for node in nodes(statement.formulas)):
+            return {}
+        printer, wide = self.printer(Spot()), nodes(map(self.expand, statement.formulas))
+        used = (
+            arg for node in wide if isinstance(node, Apply) and node.width > 1 for arg in node.args
+        )
+        return {
+            node: self.simd.splat(self.code.opaque(printer(node)))
+            for node in dict.fromkeys(used)
+            if isinstance(node, Constant) and node.dtype.startswith("float") and node.value
+        }
+
+    def per_row_values(self, statement: Map, printer: Printer) -> dict[Expr, Value]:
         """The parts of the formulas that are the same for all features, ahead of their loop."""
-        printer = self.printer(spot, aliases=aliases)
-        shared = [node for node in nodes(map(self.expand, statement.formulas)) if node.width == 1]
-        if statement.width > 1 and any(map(is_slow, nodes(statement.formulas))):
-            for node in shared:
-                if isinstance(node, Constant) and node.dtype.startswith("float") and node.value:
-                    printer.known[node] = self.simd.splat(self.code.opaque(printer(node)))
-        return {node: printer(node) for node in shared}
+        expanded = nodes(map(self.expand, statement.formulas))
+        return {node: printer(node) for node in expanded if node.width == 1}
 
     def assign(self, statement: Map, printer: Printer, spot: Spot) -> list[Value]:
         """Do the assignments at one spot, and return the values that are to be reduced."""
@@ -193,7 +166,12 @@ class Emitter(ABC):
 
     def tile_at(self, tile: Tile, feature: Index = 0, row: Index = 0) -> Pointer:
         origin = (self.scratch + self.layout.tiles[tile.root]).of(stored_type(tile))
-        return origin + (feature + tile.start) * self.layout.stride + row
+        feature_step, row_step = self.layout.steps(tile)
+        return origin + (feature + tile.start) * feature_step + row * row_step
+
+    def lines(self, tile: Tile, row: Index = 0) -> Strided:
+        """The tile from `row` on, as a matrix whose rows are what lies together in memory."""
+        return Strided(self.tile_at(tile, row=row), max(self.layout.steps(tile)))
 
     def to_memory(self, target: Expr, value: Value) -> Value:
         """Flags are kept as 32-bit integers."""
@@ -219,11 +197,27 @@ class Emitter(ABC):
             address = builder.add(builder.mul(parts[0], parts[1]), parts[2])
         return address
 
-    def begin_slab(self, n_rows: Int) -> None:  # noqa: B027
-        """Do whatever serves all the blocks of a slab of `n_rows`."""
+    def begin_slab(self) -> None:  # noqa: B027
+        """Do whatever serves all the blocks of a slab."""
 
-    def end_slab(self) -> None:  # noqa: B027
-        """Add to the gradient whatever has been held back."""
+    def accumulator(self, matrix: Matrix) -> Accumulator:
+        """The matrix's part of the slab's gradient, which the caller goes on to write in full."""
+        is_blank = self._is_blank[matrix].load()
+        self._is_blank[matrix].store(BIT(0))
+        return Accumulator(self.simd, self.gradient, matrix, is_blank)
+
+    def end_slab(self) -> None:
+        """Complete the gradient. It is not zeroed at the start, which would be one more pass."""
+        program = self.context.program
+        if program.gradient is not None and not self._is_blank:
+            self._zero(0, program.gradient.width)
+        for matrix, is_blank in self._is_blank.items():
+            with self.code.when(is_blank.load()):
+                self._zero(matrix.start, matrix.stop)
+
+    def _zero(self, start: int, stop: int) -> None:
+        n_bytes = (stop - start) * ITEMSIZE[self.context.program.dtype]
+        self.code.call("llvm.memset.p0.i64", self.gradient + start, BYTE(0), n_bytes, BIT(0))
 
     @abstractmethod
     def load(self, leaf: Expr, spot: Spot) -> Value: ...
@@ -252,6 +246,11 @@ class Emitter(ABC):
 
     @abstractmethod
     def sum_over_rows(self, value: Expr) -> Value: ...
+
+
+def holder_of(statement: Product) -> Tile:
+    """Where a product's sums may wait for its epilogue."""
+    return next(tile for tile in statement.epilogue.assignments if isinstance(tile, Tile))
 
 
 def stored_type(tile: Expr) -> Type:

@@ -1,16 +1,20 @@
 """How a kernel lays out its scratch memory. Planning needs this too, and no compiler."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from enum import IntEnum, auto
+from functools import cached_property, lru_cache
+from typing import Any
 
 from autodispatch._routes.cpu.abi import CACHE_LINE
-from autodispatch._routes.cpu.tiling import round_up
+from autodispatch._routes.cpu.tiling import GROUP
 from autodispatch._routes.machine import Vectors
+from autodispatch._routes.sizes import round_up
 from autodispatch._spec.liveness import pack
 from autodispatch._spec.problem import ITEMSIZE
 from autodispatch._spec.program import (
     Accumulate,
     Block,
+    Map,
     Matrix,
     Product,
     Program,
@@ -21,35 +25,62 @@ from autodispatch._spec.program import (
 
 #: A block holds this many bytes of each feature: 64 rows of float32.
 _BLOCK_BYTES = 256
-#: Single rows wait until there are this many, so that their gradients are one matrix product.
+#: Rows in a block whose lanes are features. Each reading of W serves them all.
+_GROUPED_ROWS = 64
+#: Rows wait until there are this many, so that their gradients are one matrix product.
 QUEUE_ROWS = 32
 #: The last tile of a packed W repeats fewer columns than this.
 _MOST_OVERLAP = 16
 #: A tile of W is a few elements from each of its rows, which in a large W defeats the caches and
-#: the TLB. A slab with enough rows first copies such a W into the order in which it is read.
-_PACK_FROM_BYTES, PACK_FROM_ROWS = 128 << 10, 128
+#: the TLB. With lanes across rows, a slab first copies such a W into the order of reading.
+_PACK_FROM_BYTES = 128 << 10
+#: On two Zen 5 cores, sharing passes this long gained 1%, and 18% for a gradient of 2 MB.
+_SHARED_FROM_BYTES = 16 << 10
+
+
+class Form(IntEnum):
+    """What a kernel's vectors hold. A program has a kernel of each form that it is run in."""
+
+    #: Features of one row.
+    ONE_ROW = auto()
+    #: The same, with each vector of weights serving a group of rows.
+    ROW_GROUPS = auto()
+    #: One feature of many rows.
+    ACROSS_ROWS = auto()
 
 
 @dataclass(frozen=True)
 class Scratch:
     """Byte offsets for one block of statements.
 
-    With lanes across rows, a tile is (width, `stride`); `spare` holds a block's deltas by row, or
-    swallows masked writes; and `packs` holds copies of large matrices. With lanes across features,
-    a tile is one padded row, and `queues` holds the waiting sources and deltas of each matrix.
+    With lanes across rows, a tile lies feature by feature; `spare` holds a block's deltas by row,
+    or swallows masked writes; and `packs` holds copies of large matrices. Otherwise a tile lies row
+    by row, and `queues` holds the waiting sources and deltas of each matrix.
     """
 
+    form: Form
     lanes: int
     block_rows: int
-    stride: int
     tiles: dict[Tile, int]
+    accumulated: tuple[Matrix, ...]
     spare: int
     queues: dict[Matrix, tuple[int, int]]
     packs: dict[Matrix, int]
     n_bytes: int
 
+    @cached_property
+    def row_unit(self) -> int:
+        """A product does this many rows at once, whether or not they are all there."""
+        return {Form.ONE_ROW: 1, Form.ROW_GROUPS: GROUP, Form.ACROSS_ROWS: self.lanes}[self.form]
+
     def padded(self, width: int) -> int:
         return _padded(width, self.lanes)
+
+    def steps(self, tile: Tile) -> tuple[int, int]:
+        """Elements from one feature of a tile to the next, and from one row to the next."""
+        if self.form is Form.ACROSS_ROWS:
+            return _column_length(self.block_rows), 1
+        return 1, _row_length(tile.root, self.lanes)
 
 
 def _padded(width: int, lanes: int) -> int:
@@ -57,10 +88,24 @@ def _padded(width: int, lanes: int) -> int:
     return (round_up(width, lanes) // lanes | 1) * lanes
 
 
+def _column_length(block_rows: int) -> int:
+    """An odd number of cache lines, for the same reason."""
+    return block_rows + block_rows * CACHE_LINE // _BLOCK_BYTES
+
+
+def _row_length(tile: Tile, lanes: int) -> int:
+    """With room for a vector to be loaded from any of its columns."""
+    return _padded(tile.width + lanes - 1, lanes)
+
+
+def _accumulated(block: Block) -> tuple[Matrix, ...]:
+    return tuple(dict.fromkeys(s.matrix for s, _ in walk(block) if isinstance(s, Accumulate)))
+
+
 def _across_rows(block: Block, lanes: int, itemsize: int) -> Scratch:
     block_rows = _BLOCK_BYTES // itemsize
-    stride = block_rows + CACHE_LINE // itemsize  # An odd number of lines, as in _padded.
-    tiles, end = pack(block, lambda tile: tile.width * stride * ITEMSIZE[tile.dtype])
+    length = _column_length(block_rows)
+    tiles, end = pack(block, lambda tile: tile.width * length * ITEMSIZE[tile.dtype])
     spare = 0
     for statement, _ in walk(block):
         if isinstance(statement, Accumulate):
@@ -73,43 +118,57 @@ def _across_rows(block: Block, lanes: int, itemsize: int) -> Scratch:
         if matrix.n_in * matrix.n_out * itemsize >= _PACK_FROM_BYTES:
             packs[matrix] = n_bytes
             n_bytes += round_up(matrix.n_in * (matrix.n_out + _MOST_OVERLAP) * itemsize, CACHE_LINE)
-    return Scratch(lanes, block_rows, stride, tiles, end, {}, packs, n_bytes)
+    return Scratch(
+        Form.ACROSS_ROWS, lanes, block_rows, tiles, _accumulated(block), end, {}, packs, n_bytes
+    )
 
 
-def _across_features(block: Block, lanes: int, itemsize: int) -> Scratch:
+def _across_features(block: Block, lanes: int, itemsize: int, form: Form) -> Scratch:
+    block_rows = 1 if form is Form.ONE_ROW else _GROUPED_ROWS
+
     def size_of(tile: Tile) -> int:
-        # A vector more than the width, as a load from some of its columns may start anywhere.
-        return round_up((tile.width + lanes - 1) * ITEMSIZE[tile.dtype], CACHE_LINE)
+        return round_up(block_rows * _row_length(tile, lanes) * ITEMSIZE[tile.dtype], CACHE_LINE)
 
     tiles, end = pack(block, size_of)
-    queues = {}
-    for statement, _ in walk(block):
-        if isinstance(statement, Accumulate):
-            matrix = statement.matrix
-            deltas = end + QUEUE_ROWS * _padded(matrix.n_in, lanes) * itemsize
-            queues[matrix] = end, deltas
-            end = deltas + QUEUE_ROWS * _padded(matrix.n_out, lanes) * itemsize
-    return Scratch(lanes, 1, 1, tiles, end, queues, {}, end)
+    queues, queue_rows = {}, QUEUE_ROWS + block_rows - 1
+    for matrix in _accumulated(block):
+        deltas = end + queue_rows * _padded(matrix.n_in, lanes) * itemsize
+        queues[matrix] = end, deltas
+        end = deltas + queue_rows * _padded(matrix.n_out, lanes) * itemsize
+    return Scratch(
+        form,
+        lanes,
+        block_rows,
+        tiles,
+        _accumulated(block),
+        end,
+        queues,
+        {},
+        round_up(end, CACHE_LINE),
+    )
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """Each slab has `sums_bytes` for its totals and, from `gradient_offset` on, its gradient."""
+    """Each slab has `scalars_bytes` for its totals, and all but the first a partial gradient."""
 
-    across_rows: bool
     body: Scratch
     finish: Scratch
-    gradient_offset: int
-    sums_bytes: int
+    scalars_bytes: int
+    gradient_bytes: int
 
     @property
     def scratch_bytes(self) -> int:
         return max(self.body.n_bytes, self.finish.n_bytes)
 
-    @property
-    def row_unit(self) -> int:
-        """Slabs begin at multiples of this many rows."""
-        return self.body.lanes if self.across_rows else 1
+    def sums_bytes(self, slabs: Any) -> Any:
+        """For a number of slabs that is known now, or only at run time."""
+        return slabs * (self.scalars_bytes + self.gradient_bytes) - self.gradient_bytes
+
+
+def is_shared(width: int, dtype: str) -> bool:
+    """Whether the slabs' threads also share a pass over this many parameters."""
+    return width * ITEMSIZE[dtype] >= _SHARED_FROM_BYTES
 
 
 def lanes_of(program: Program, vectors: Vectors) -> int:
@@ -117,10 +176,14 @@ def lanes_of(program: Program, vectors: Vectors) -> int:
 
 
 @lru_cache(maxsize=512)
-def geometry(program: Program, vectors: Vectors, across_rows: bool) -> Geometry:
+def geometry(program: Program, vectors: Vectors, form: Form) -> Geometry:
     lanes, itemsize = lanes_of(program, vectors), ITEMSIZE[program.dtype]
-    body = (_across_rows if across_rows else _across_features)(program.body, lanes, itemsize)
-    totals = round_up(8 * len(program.totals), CACHE_LINE)
+    if form is Form.ACROSS_ROWS:
+        body = _across_rows(program.body, lanes, itemsize)
+    else:
+        body = _across_features(program.body, lanes, itemsize, form)
+    reductions = [len(s.reductions) for s, _ in walk(program.finish) if isinstance(s, Map)]
+    totals = round_up(8 * (len(program.totals) + max(reductions, default=0)), CACHE_LINE)
     gradient = 0 if program.gradient is None else program.gradient.width * itemsize
-    finish = _across_features(program.finish, lanes, itemsize)
-    return Geometry(across_rows, body, finish, totals, totals + round_up(gradient, CACHE_LINE))
+    finish = _across_features(program.finish, lanes, itemsize, Form.ONE_ROW)
+    return Geometry(body, finish, totals, round_up(gradient, CACHE_LINE))

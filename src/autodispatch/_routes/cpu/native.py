@@ -42,6 +42,7 @@ class NativeWriter:
         self.claim = self._define_claim()
         self.fork = self._define_fork()
         self._define_serve()
+        self._define_free_spare()
         define_enter(module, f"{prefix}enter", self._define_launch())
 
     def _function(self, name: str, arguments: list[Any], result: Any = VOID) -> Code:
@@ -167,6 +168,11 @@ class NativeWriter:
                     n_spins[0] = 0
         code.builder.unreachable()
 
+    def _define_free_spare(self) -> None:
+        code = self._function("free_spare", [ADDRESS])
+        _swap_spare(code.arguments[0], 0)
+        code.builder.ret_void()
+
     def _define_launch(self) -> Code:
         """launch(header, args, n_args): a built-in Python function, by the METH_FASTCALL protocol.
 
@@ -188,29 +194,49 @@ class NativeWriter:
             number = code.call("PyLong_AsLongLong", args.follow(i), result=WORD)
             frame[i - n_operands + Frame.FIRST] = Int(code, number)
 
-        n_threads, heap = header[Header.MEMBER_THREADS], code.stack(WORD)
-        n_bytes = n_threads * header[Header.WORKSPACE_BYTES]
+        n_threads, pool = header[Header.MEMBER_THREADS], header.follow(Header.POOL)
+        n_bytes, heap = n_threads * header[Header.WORKSPACE_BYTES], code.stack(WORD)
         frame[Frame.WORKSPACE], heap[0] = code.stack(BYTE, _STACK_BYTES), 0
         with code.when(n_bytes > _STACK_BYTES):
-            heap.store(code.call("PyMem_RawMalloc", n_bytes + CACHE_LINE, result=ADDRESS))
-            with code.when(heap[0].equals(0)):
-                builder.ret(code.call("PyErr_NoMemory", result=ADDRESS))
-            frame[Frame.WORKSPACE] = (heap[0] + (CACHE_LINE - 1)) & -CACHE_LINE
+            _take_workspace(pool, n_bytes, heap)
+            frame[Frame.WORKSPACE] = (heap[0] + CACHE_LINE) & -CACHE_LINE
 
         interpreter, releases = code.stack(WORD), header[Header.RELEASES_GIL].differs(0)
         with code.when(releases):
             interpreter.store(code.call("PyEval_SaveThread", result=ADDRESS))
         mode = code.call(self.flush_to_zero)
-        kernel, pool = header.follow(Header.KERNEL), header.follow(Header.POOL)
+        kernel = header.follow(Header.KERNEL)
         code.call(self.fork, pool, n_threads, kernel, frame, header[Header.MEMBERS])
         code.call(self.set_mode, mode)
-        with code.when(heap[0].differs(0)):
-            code.call("PyMem_RawFree", heap.follow(0))
         with code.when(releases):
             code.call("PyEval_RestoreThread", interpreter.follow(0))
+        with code.when(heap[0].differs(0)):
+            _swap_spare(pool, heap[0])
         code.call("Py_IncRef", plan)
         builder.ret(plan.value)
         return code
+
+
+def _take_workspace(pool: Pointer, n_bytes: Int, heap: Pointer) -> None:
+    """Point `heap` at the spare workspace, or a larger one, or return with a MemoryError.
+
+    Allocators hand large blocks back to the system, and then each page of the next one faults.
+    """
+    code = pool.code
+    heap[0] = (pool + Pool.SPARE).atomically("xchg", 0)
+    with code.when(heap[0].differs(0)), code.when(heap.follow(0)[0] < n_bytes):
+        code.call("PyMem_RawFree", heap.follow(0))
+        heap[0] = 0
+    with code.when(heap[0].equals(0)):
+        heap.store(code.call("PyMem_RawMalloc", n_bytes + CACHE_LINE, result=ADDRESS))
+        with code.when(heap[0].equals(0)):
+            code.builder.ret(code.call("PyErr_NoMemory", result=ADDRESS))
+        heap.follow(0)[0] = n_bytes
+
+
+def _swap_spare(pool: Pointer, workspace: Index) -> None:
+    """Keep this workspace, and free any that another call left meanwhile."""
+    pool.code.call("PyMem_RawFree", (pool + Pool.SPARE).atomically("xchg", workspace).pointer())
 
 
 def _keep_off_this_core(code: Code, worker: Pointer) -> None:

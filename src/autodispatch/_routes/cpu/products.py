@@ -1,12 +1,11 @@
-"""The two register-tiled micro-kernels behind every matrix product, and the gradient's loops."""
+"""The two register-tiled micro-kernels behind every matrix product."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from autodispatch._routes.cpu.code import Code, Index, Pointer, Value
 from autodispatch._routes.cpu.simd import Simd
-from autodispatch._routes.cpu.tiling import IN_FLIGHT, gradient_tile
-from autodispatch._spec.program import Matrix
+from autodispatch._routes.cpu.tiling import IN_FLIGHT
 
 
 @dataclass(frozen=True)
@@ -14,12 +13,16 @@ class Strided:
     """A matrix in memory: element (i, k) is at `origin + i * row_step + k * column_step`."""
 
     origin: Pointer
-    row_step: int
+    row_step: Index
     column_step: Index = 1
 
     def at(self, i: Index = 0, k: Index = 0) -> "Strided":
         origin = self.origin + i * self.row_step + k * self.column_step
         return Strided(origin, self.row_step, self.column_step)
+
+    @property
+    def transposed(self) -> "Strided":
+        return Strided(self.origin, self.column_step, self.row_step)
 
 
 def lane_counts(width: int, lanes: int) -> list[int]:
@@ -36,6 +39,11 @@ def in_parts(code: Code, n: int, size: int, emit: Callable[[Index, int], None]) 
             emit(start, size)
     if n > whole:
         emit(whole, n - whole)
+
+
+def _add_term(simd: Simd, factor: Value | None, vector: Value, total: Value) -> Value:
+    """total + factor vector. A factor of None is 1, and takes no register."""
+    return simd.add(vector, total) if factor is None else simd.multiply_add(factor, vector, total)
 
 
 def outer_tile(
@@ -63,9 +71,9 @@ def outer_tile(
             simd.prefetch(upcoming.at(k).origin)
         vectors = [simd.load(row + j * simd.lanes, count) for j, count in enumerate(counts)]
         for i in range(n_rows):
-            factor = simd.splat(element(1) if i == ones_row else column.at(i).origin.load())
+            factor = None if i == ones_row else simd.splat(column.at(i).origin.load())
             for j, vector in enumerate(vectors):
-                sums[i * n_vectors + j] = simd.multiply_add(factor, vector, sums[i * n_vectors + j])
+                sums[i * n_vectors + j] = _add_term(simd, factor, vector, sums[i * n_vectors + j])
         return sums
 
     def add_terms(k: Index, sums: list[Value]) -> list[Value]:
@@ -92,87 +100,30 @@ def dot_tile(
     n_b: int,
     length: Index,
     ones_row: int | None = None,
-) -> Value:
-    """A vector of the n_a x n_b dot products of A's rows with B's, which are contiguous.
+) -> list[Value]:
+    """For each row of A and then each of B, a vector whose lanes add up to their dot product.
 
+    A's rows are contiguous. So are B's, unless they are all the columns of a slender matrix.
     A `length` known only at run time may read on to the end of the vector that it ends in.
     """
     element, lanes = b.origin.element, simd.lanes
 
     def add_terms(k: Index, sums: list[Value], count: int | None = None) -> list[Value]:
         left, right = a.at(k=k), b.at(k=k)
-        columns = [simd.load(right.at(j).origin, count) for j in range(n_b)]
+        if b.column_step == 1:
+            columns = [simd.load(right.at(j).origin, count) for j in range(n_b)]
+        else:
+            columns = simd.load_columns(right.origin, n_b, count)
         if not isinstance(length, int):
             live = simd.first(length - k)
             columns = [simd.builder.select(live, each, simd.zero(element)) for each in columns]
         for i in range(n_a):
-            row = simd.splat(element(1)) if i == ones_row else simd.load(left.at(i).origin, count)
+            row = None if i == ones_row else simd.load(left.at(i).origin, count)
             for j, column in enumerate(columns):
-                sums[i * n_b + j] = simd.multiply_add(row, column, sums[i * n_b + j])
+                sums[i * n_b + j] = _add_term(simd, row, column, sums[i * n_b + j])
         return sums
 
     rest = length % lanes if isinstance(length, int) else 0
     sums = [simd.zero(element)] * (n_a * n_b)
     sums = simd.code.fold(length - rest if rest else length, lanes, sums, add_terms)
-    return simd.sums(add_terms(length - rest, sums, rest) if rest else sums)
-
-
-def over_gradient_rows(
-    code: Code, matrix: Matrix, size: int, emit: Callable[[Index, int, int | None], None]
-) -> None:
-    """emit(start, length, ones_row) over [W; b], whose last row is the gradient of a constant 1."""
-    n_rows = matrix.n_in + matrix.bias
-    last = (n_rows - 1) % size + 1 if matrix.bias else 0
-    in_parts(code, n_rows - last, size, lambda start, length: emit(start, length, None))
-    if last:
-        emit(n_rows - last, last, last - 1)
-
-
-def add_to(simd: Simd, *additions: tuple[Pointer, Value, int]) -> None:
-    """Add (where, a vector, its lanes). Loads go first: one that overlaps a masked store stalls."""
-    totals = [simd.add(simd.load(at, count), value) for at, value, count in additions]
-    for (at, _, count), total in zip(additions, totals, strict=True):
-        simd.store(at, total, count)
-
-
-def accumulate_outer(
-    simd: Simd, gradient: Pointer, matrix: Matrix, source: Strided, delta: Strided, n_rows: Index
-) -> None:
-    """[dW; db] += [source; 1] delta, for source (n_in, rows) and delta (rows, n_out), padded."""
-    lanes, n_out = simd.lanes, matrix.n_out
-    tile_rows, tile_vectors = gradient_tile(
-        matrix.n_in + matrix.bias, len(lane_counts(n_out, lanes)), simd.target.vectors.n_registers
-    )
-    target = Strided(gradient + matrix.start, n_out)
-
-    def columns(j: Index, width: int) -> None:
-        counts = lane_counts(width, lanes)
-
-        def tile(i: Index, height: int, ones_row: int | None) -> None:
-            zeros = [[simd.zero(gradient.element)] * len(counts)] * height
-            whole = [None] * len(counts)
-            sums = outer_tile(simd, source.at(i), delta.at(k=j), n_rows, zeros, whole, ones_row)
-            corner = target.at(i, j)
-            additions = [
-                (corner.at(row, column * lanes).origin, value, count)
-                for row, vectors in enumerate(sums)
-                for column, (value, count) in enumerate(zip(vectors, counts, strict=True))
-            ]
-            add_to(simd, *additions)
-
-        over_gradient_rows(simd.code, matrix, tile_rows, tile)
-
-    in_parts(simd.code, n_out, tile_vectors * lanes, columns)
-
-
-def accumulate_dots(
-    simd: Simd, gradient: Pointer, matrix: Matrix, source: Strided, delta: Strided, n_rows: Index
-) -> None:
-    """The same for a layer narrower than a vector, from delta (n_out, rows)."""
-    n_out = matrix.n_out
-
-    def tile(i: Index, height: int, ones_row: int | None) -> None:
-        sums = dot_tile(simd, source.at(i), height, delta, n_out, n_rows, ones_row)
-        add_to(simd, (gradient + matrix.start + i * n_out, sums, height * n_out))
-
-    over_gradient_rows(simd.code, matrix, simd.lanes // n_out, tile)
+    return add_terms(length - rest, sums, rest) if rest else sums

@@ -2,14 +2,15 @@
 
 import sys
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autodispatch._routes.cpu.abi import Header
-from autodispatch._routes.cpu.geometry import geometry
+from autodispatch._routes.cpu.amounts import ESTIMATES
+from autodispatch._routes.cpu.geometry import Form, geometry
 from autodispatch._routes.cpu.schedule import Schedule, schedule
-from autodispatch._routes.cpu.work import ESTIMATES, count_work
+from autodispatch._routes.cpu.work import count_work
 from autodispatch._routes.machine import Machine, target
 from autodispatch._routes.protocol import Device, Plan, Work
 from autodispatch._spec.problem import Problem, Task
@@ -17,9 +18,9 @@ from autodispatch._spec.problem import Problem, Task
 if TYPE_CHECKING:
     from autodispatch._routes.cpu.compiler import Definer, Library
 
-#: In the units of `Schedule.cost`. Under a few microseconds, keeping the GIL is kinder to other
-#: threads than competing for it; over a few tenths of a second, Ctrl-C must not wait.
-_RELEASE_GIL_FROM, _INTERRUPTIBLE_FROM = 2e4, 1e9
+#: In seconds. Under a few microseconds, keeping the GIL is kinder to other threads than competing
+#: for it. Ctrl-C must not wait for long, even on a machine that is slower than the estimates.
+_RELEASE_GIL_FROM, _INTERRUPTIBLE_FROM = 3e-6, 0.1
 
 
 class NumbaRoute:
@@ -36,17 +37,17 @@ class NumbaRoute:
         return schedule(problem, machine, machine.threads if self._threaded else 1)
 
     def work(self, problem: Problem, machine: Machine) -> Work:
-        return count_work(problem, self._schedule(problem, machine))
+        return count_work(problem, machine.vectors, self._schedule(problem, machine))
 
     def plan(self, problem: Problem, machine: Machine) -> Plan:
         from autodispatch._routes.cpu.runtime import runtime
 
         program, plan = problem.task.program, self._schedule(problem, machine)
-        cost = plan.cost if program.repeats else plan.cost * problem.steps
+        launches = problem.steps if program.repeats else 1
         fixed = {
             Header.N_ARGUMENTS: len(program.operands) + 2 * program.repeats,
             Header.N_OPERANDS: len(program.operands),
-            Header.RELEASES_GIL: plan.cost * problem.steps > _RELEASE_GIL_FROM,
+            Header.RELEASES_GIL: launches * plan.seconds > _RELEASE_GIL_FROM,
             Header.ROWS: problem.rows,
             Header.MEMBERS: problem.members,
             Header.MEMBER_THREADS: plan.member_threads,
@@ -57,19 +58,24 @@ class NumbaRoute:
         words = [fixed.get(word, 0) for word in Header if word is not Header.OPERANDS]
         for operand in program.operands:
             words += [*problem.shape(operand)[:2], *problem.strides(operand)]
-        library = _kernel(problem.task, plan.geometry.across_rows)
-        return runtime().plan(library, words, cost > _INTERRUPTIBLE_FROM)
+        library = _kernel(problem.task, plan.geometry.body.form)
+        return runtime().plan(library, words, plan.seconds > _INTERRUPTIBLE_FROM)
 
 
 @lru_cache(maxsize=256)
-def _kernel(task: Task, across_rows: bool) -> "Library":
+def _kernel(task: Task, form: Form) -> "Library":
     from autodispatch._routes.cpu import compiler
 
     def definer() -> "Definer":
-        from autodispatch._routes.cpu.kernel import KernelWriter
+        from autodispatch._routes.cpu.kernel import define_kernel
 
-        layout = geometry(task.program, target().vectors, across_rows)
-        return KernelWriter(task.program, layout, target()).define
+        layout = geometry(task.program, target().vectors, form)
+        return partial(define_kernel, task.program, layout, target())
 
     source = Path(str(sys.modules[type(task).__module__].__file__)).parent
-    return compiler.load(f"{task!r}, across_rows={across_rows}", definer, source)
+    return compiler.load(
+        f"{task!r}, {form.name}"
+        + str(sorted((k, v) for k, v in __import__("os").environ.items() if k.startswith("K_"))),
+        definer,
+        source,
+    )

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
@@ -66,6 +66,7 @@ class Runtime:
         self.flush_to_zero = ctypes.PYFUNCTYPE(_WORD)(library.address("flush_to_zero"))
         self.set_mode = ctypes.PYFUNCTYPE(None, _WORD)(library.address("set_mode"))
         self._serve = ctypes.CFUNCTYPE(None, _ADDRESS, _WORD)(library.address("serve"))
+        self._free_spare = ctypes.PYFUNCTYPE(None, _ADDRESS)(library.address("free_spare"))
         self._fork = library.address("fork")
         self._launch = _MethodDefinition(b"kernel", library.address("launch"), _METH_FASTCALL, None)
         self._enter = _MethodDefinition(b"enter", library.address("enter"), _METH_FASTCALL, None)
@@ -88,8 +89,12 @@ class Runtime:
 
     def _forget_workers(self) -> None:
         """A forked child has none. A plan that it inherited must not steer its parent's."""
+        self.free_workspace()
         ctypes.memset(self._pool, 0, ctypes.sizeof(self._pool))
         self._new_pool()
+
+    def free_workspace(self) -> None:
+        self._free_spare(ctypes.addressof(self._pool))
 
     def _start_workers(self, n_threads: int) -> None:
         """A worker that cannot be started is only missed: the caller runs what is unclaimed."""
@@ -116,7 +121,7 @@ class Runtime:
             return lambda *args: self._run_interruptibly(header, args)
         return self._function(header)
 
-    def entrance(self, doors: list[Words]) -> Plan:
+    def entrance(self, doors: list[Words]) -> Callable[..., Any]:
         """The callable that goes through whichever of the doors now in the list fits."""
         return self._new_function(ctypes.addressof(self._enter), (None, doors), None)  # type: ignore[no-any-return]
 
@@ -150,6 +155,12 @@ _loaded = cache(Runtime)
 def runtime() -> Runtime:
     with compiler.lock:
         return _loaded()
+
+
+def free_workspace() -> None:
+    """Give back the memory that is kept from one call to the next."""
+    if _loaded.cache_info().currsize:
+        runtime().free_workspace()
 
 
 @contextmanager

@@ -1,96 +1,116 @@
 """How one problem is laid over lanes and threads: a pure function of the problem and machine."""
 
-from dataclasses import dataclass
 from functools import lru_cache
-from math import ceil, sqrt
+from math import sqrt
+from operator import mul
+from typing import NamedTuple
 
 from autodispatch._routes.census import census
-from autodispatch._routes.cpu.geometry import Geometry, geometry, lanes_of
-from autodispatch._routes.machine import Machine, Vectors
+from autodispatch._routes.cpu.amounts import ESTIMATES, Per, estimates
+from autodispatch._routes.cpu.geometry import QUEUE_ROWS, Form, Geometry, geometry
+from autodispatch._routes.cpu.tiling import GROUP
+from autodispatch._routes.machine import Machine
 from autodispatch._routes.protocol import Declined
+from autodispatch._routes.sizes import ceil_div
 from autodispatch._spec.problem import Problem
 from autodispatch._spec.program import Program
 
-#: A kernel takes about a tenth of a second to compile for each product that it contains.
+#: A kernel takes up to a tenth of a second to compile for each product that it contains.
 _MOST_PRODUCTS = 72
 #: Beyond this, weights stream from memory and BLAS's packing wins; scratch grows too.
 _WIDEST = 4096
-#: The cost of handing out one slab, in the vector operations that `_row_cost` counts.
-_FORK_COST = 3000
 #: More slabs than threads let a thread that starts late take fewer, if slabs are this cheap.
 _SLABS_PER_THREAD, _CHEAP = 4, 1 / 50
 #: Sums over many rows are split even on one thread, to bound their rounding error.
 _ROWS_PER_SUM, _MOST_SLABS = 1 << 16, 64
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     """Threads share out either the members or each member's slabs of rows.
 
-    `cost` is a rough count of the vector operations in one iteration, or one step, of the whole.
+    `counts` are the busiest thread's in one launch: an iteration, or else all the problem's steps.
+    `seconds` is what the built-in estimates make of them.
     """
 
     geometry: Geometry
     member_threads: int
     slabs: int
     slab_threads: int
-    cost: float
+    counts: Per[int]
+    seconds: float
 
     @property
     def workspace_bytes(self) -> int:
         """For each of the `member_threads`."""
         geometry = self.geometry
-        return self.slabs * geometry.sums_bytes + self.slab_threads * geometry.scratch_bytes
+        return int(geometry.sums_bytes(self.slabs)) + self.slab_threads * geometry.scratch_bytes
+
+
+@lru_cache(maxsize=16)  # For the plan, which is asked for just after the work.
+def schedule(problem: Problem, machine: Machine, threads: int) -> Schedule:
+    """In the form that the built-in estimates find quickest. No profile changes a route's bits."""
+    _check_size(problem.task.program)
+    candidates = (
+        _in_form(form, problem, machine, threads) for form in forms(problem.rows, threads)
+    )
+    if not (fitting := [each for each in candidates if each is not None]):
+        raise Declined("its scratch memory would exceed the workspace")
+    return min(fitting, key=lambda each: each.seconds)
+
+
+def forms(rows: int, threads: int) -> list[Form]:
+    """Those that could be the quickest."""
+    if rows <= 1:
+        return [Form.ONE_ROW]
+    return [*Form] if rows < GROUP * threads else [Form.ROW_GROUPS, Form.ACROSS_ROWS]
 
 
 @lru_cache(maxsize=512)
-def _row_cost(program: Program, vectors: Vectors) -> float:
-    """Vector operations for one row, where rows fill the lanes. Declines what is too large."""
-    body, _ = census(program)
-    matrices = [matrix for matrix, _ in body.matrices]
+def _check_size(program: Program) -> None:
+    matrices = [matrix for matrix, _ in census(program)[0].matrices]
     if len(matrices) > _MOST_PRODUCTS:
         raise Declined(f"{len(matrices)} products would take too long to compile as one kernel")
     if (width := max((max(m.n_in, m.n_out) for m in matrices), default=0)) > _WIDEST:
         raise Declined(f"a layer of width {width} is wider than {_WIDEST}, the most for a kernel")
-    products = sum(runs * matrix.n_in * matrix.n_out for matrix, runs in body.matrices)
-    elementwise = body.arithmetic + 16 * body.functions + 8 * body.moved
-    return (products + elementwise) / lanes_of(program, vectors)
 
 
-def schedule(problem: Problem, machine: Machine, threads: int) -> Schedule:
+def _in_form(form: Form, problem: Problem, machine: Machine, threads: int) -> Schedule | None:
     program, rows, members = problem.task.program, problem.rows, problem.members
-    lanes = lanes_of(program, machine.vectors)
-    row_cost = _row_cost(program, machine.vectors)
-    # Alone, a row runs at about a quarter of the speed that it has in a full vector of rows.
-    layout = geometry(program, machine.vectors, across_rows=rows > max(1, lanes // 4 - 1))
+    layout = geometry(program, machine.vectors, form)
     if layout.body.packs:
         threads = min(threads, machine.workspace_bytes // layout.scratch_bytes)
         if not threads:
-            raise Declined(f"its {layout.scratch_bytes:,} bytes of scratch exceed the workspace")
-    n_units = max(1, ceil(rows / layout.row_unit))
-    n_params = 0 if program.gradient is None else program.gradient.width
-    body_cost = n_units * row_cost * (lanes if layout.across_rows else 4)
-    _, finish = census(program)
-    cost = members * (body_cost + (finish.arithmetic + 16 * finish.functions) / lanes)
+            return None
+    each, steps = estimates(program, machine.vectors, form), 1 if program.repeats else problem.steps
+    n_units = max(1, ceil_div(rows, layout.body.row_unit))
+    body_seconds = steps * (rows * each.row + n_units * each.unit)
+    n_summed = layout.gradient_bytes // machine.vectors.n_bytes
+    slab_seconds = ESTIMATES["forks"] / 2 + ESTIMATES["shared_slabs"] * n_summed
 
-    # Slabs are added up by one thread, so t threads take body / t + slab t.
-    slab_cost = _FORK_COST + 8 * n_params / lanes
-    if not program.repeats:
-        body_cost *= problem.steps
-    slab_threads = max(1, min(threads, n_units, round(sqrt(body_cost / slab_cost))))
+    # Each thread's sums must reach the others, so t threads take about body / t + slab t.
+    slab_threads = max(1, min(threads, n_units, round(sqrt(body_seconds / slab_seconds))))
     member_threads = min(threads, members)
-    if members / ceil(members / member_threads) >= 0.9 * slab_threads:
+    if members / ceil_div(members, member_threads) >= 0.9 * slab_threads:
         slab_threads = 1
     else:
         member_threads = 1
-    slabs = slab_threads
-    if (
-        slabs > 1
-        and not layout.body.packs
-        and _SLABS_PER_THREAD * slabs**2 * slab_cost < _CHEAP * body_cost
-    ):
-        slabs = min(n_units, _SLABS_PER_THREAD * slabs)
-    if n_params:
-        affordable = machine.workspace_bytes // (member_threads * layout.sums_bytes)
-        slabs = max(1, min(affordable, max(slabs, min(rows // _ROWS_PER_SUM, _MOST_SLABS))))
-    return Schedule(layout, member_threads, slabs, min(slabs, slab_threads), cost)
+    slabs, one_more = slab_threads, slab_seconds + each.slab + steps * (each.block + each.unit)
+    if slabs > 1 and _SLABS_PER_THREAD * slabs**2 * one_more < _CHEAP * body_seconds:
+        slabs *= _SLABS_PER_THREAD
+    if program.gradient is not None:
+        affordable = 1 + machine.workspace_bytes // (member_threads * layout.gradient_bytes)
+        slabs = min(affordable, max(slabs, min(rows // _ROWS_PER_SUM, _MOST_SLABS)))
+    slab_threads = min(slabs, slab_threads)
+
+    own_members = ceil_div(members, member_threads)
+    own_slabs = own_members * ceil_div(slabs, slab_threads)
+    counts = _counts(layout, ceil_div(rows, slabs), own_slabs, own_members, steps)
+    seconds = sum(map(mul, counts, each)) + own_members * slab_seconds * (slab_threads - 1)
+    return Schedule(layout, member_threads, slabs, slab_threads, counts, seconds)
+
+
+def _counts(layout: Geometry, slab_rows: int, slabs: int, members: int, steps: int) -> Per[int]:
+    units = ceil_div(slab_rows, layout.body.row_unit)
+    blocks = ceil_div(slab_rows, max(layout.body.block_rows, QUEUE_ROWS))
+    runs = slabs * steps
+    return Per(runs * slab_rows, runs * units, runs * blocks, slabs, members * steps)

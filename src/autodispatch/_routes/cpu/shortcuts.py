@@ -74,7 +74,7 @@ class Shortcuts:
     """`enter(*arguments)` gives a tuple of results if a door fits the arguments, or else None."""
 
     def __init__(self) -> None:
-        self.enter: Callable[..., Any] = _closed
+        self.enter: Callable[..., tuple[Any, ...] | None] = _closed
         self._tables: list[Words] = []
 
     def open(self, door: Words) -> None:

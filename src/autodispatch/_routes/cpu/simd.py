@@ -1,6 +1,6 @@
 """Operations on whole vectors: broadcasts, ragged edges, and moving data between lanes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
@@ -91,6 +91,41 @@ class Simd:
             self.code.call(name, value, at, I32(1), self.first(count))
         else:
             at.store(self.shuffle(value, value, list(range(count))))
+
+    def load_columns(self, at: Pointer, n_columns: int, count: int | None = None) -> list[Value]:
+        """The columns of a matrix of `count` rows that lies row by row. Other lanes are zeros."""
+        n_elements = n_columns * (count or self.lanes)
+        starts = range(0, n_elements, self.lanes)
+        rows = [self.load(at + start, n_elements - start) for start in starts]
+        if n_elements < n_columns * self.lanes:
+            rows.append(self.zero(at.element))
+        return [
+            self._gather(
+                rows, [min(lane * n_columns + j, n_elements) for lane in range(self.lanes)]
+            )
+            for j in range(n_columns)
+        ]
+
+    def interleave(self, columns: Sequence[Value], count: int) -> list[Value]:
+        """The reverse: vectors that hold the first `count` rows, one after another."""
+        picks = [j * self.lanes + row for row in range(self.lanes) for j in range(len(columns))]
+        starts = range(0, count * len(columns), self.lanes)
+        return [self._gather(columns, picks[start : start + self.lanes]) for start in starts]
+
+    def _gather(self, vectors: Sequence[Value], picks: list[int]) -> Value:
+        """Elements by their place in all the vectors together."""
+        result, n = vectors[0], self.lanes
+        for number, vector in enumerate(vectors):
+            if number == 0:
+                result = self.shuffle(vector, vector, [pick % n for pick in picks])
+            else:
+                taken = [n + p % n if p // n == number else lane for lane, p in enumerate(picks)]
+                result = self.shuffle(result, vector, taken)
+        return result
+
+    def rotate(self, value: Value, first: int) -> Value:
+        """With lane `first` in front."""
+        return self.shuffle(value, value, [(first + i) % self.lanes for i in range(self.lanes)])
 
     def prefetch(self, at: Pointer) -> None:
         read, second_level, data = I32(0), I32(2), I32(1)

@@ -2,14 +2,16 @@
 
 from math import ceil
 
+from autodispatch._spec.program import Matrix
+
 #: Independent sums that keep two FMA units of latency four busy.
 IN_FLIGHT = 8
 #: Vectors of rows in a tile of a forward or backward product.
 PANEL = 2
-
-
-def round_up(n: int, multiple: int) -> int:
-    return ceil(n / multiple) * multiple
+#: Rows in a tile whose vectors run across features.
+GROUP = 4
+#: The shuffles that part n columns grow as n squared.
+MOST_COLUMNS = 4
 
 
 def even_part(n: int, most: int) -> int:
@@ -25,6 +27,18 @@ def most_rows(n_vectors: int, n_registers: int) -> int:
 def tile_height(width: int, n_registers: int) -> int:
     """Features in a tile of a forward or backward product."""
     return even_part(width, most_rows(PANEL, n_registers))
+
+
+def group_tile_vectors(group: int, n_vectors: int, n_registers: int) -> int:
+    """Vectors of outputs in a forward tile for a group of rows. A single row keeps none of W."""
+    return even_part(
+        n_vectors, n_registers // 2 if group == 1 else (n_registers - 1) // (group + 1)
+    )
+
+
+def dot_tile_height(group: int, lanes: int, n_registers: int) -> int:
+    """Rows of W in a backward tile for a group of rows."""
+    return lanes if group == 1 else min(lanes, n_registers // 2 // group)
 
 
 def gradient_tile(n_rows: int, n_vectors: int, n_registers: int) -> tuple[int, int]:
@@ -45,6 +59,11 @@ def gradient_tile(n_rows: int, n_vectors: int, n_registers: int) -> tuple[int, i
     return min(
         ((even_part(n_rows, most_rows(w, n_registers)), w) for w in sorted(widths)), key=cycles
     )
+
+
+def is_slender(matrix: Matrix, lanes: int) -> bool:
+    """Whether W has so few columns that it pays to shuffle each into vectors of its own."""
+    return matrix.n_out <= min(MOST_COLUMNS, lanes // 2) and matrix.n_in >= lanes
 
 
 def wants_dots(n_out: int, lanes: int) -> bool:

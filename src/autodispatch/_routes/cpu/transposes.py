@@ -1,49 +1,75 @@
 """Moves a vector's worth of rows between a tile, where they are lanes, and rows in memory."""
 
-from autodispatch._routes.cpu.code import ADDRESS, WORD, Code, Pointer
+from dataclasses import dataclass
+
+from autodispatch._routes.cpu.code import ADDRESS, BYTE, WORD, Code, Index, Int, Value
 from autodispatch._routes.cpu.products import Strided
 from autodispatch._routes.cpu.simd import Simd, suffix
-
-#: Up to this width, moving elements one by one takes no longer than shuffling them.
-_NARROW = 4
+from autodispatch._routes.cpu.tiling import MOST_COLUMNS
 
 
-def transpose(
-    simd: Simd, tile: Strided, width: int, table: Pointer, to_tile: bool, fills_register: bool
-) -> None:
-    """Lane i of the tile's features, to or from the row at the address `table[i]`."""
-    code, element = simd.code, tile.origin.element
-    if width > _NARROW and fills_register:
-        code.call(_routine(simd, tile, min(width, simd.lanes), to_tile), tile.origin, table, width)
-        return
-    with code.each(0, simd.lanes) as lane:
-        row, column = table.follow(lane, element), tile.at(k=lane)
-        for feature in range(width):
-            ends = row + feature, column.at(feature).origin
-            ends[to_tile].store(ends[not to_tile].load())
+@dataclass(frozen=True)
+class Transfer:
+    """A vector's worth of rows of the `width` features at `tile`, coming or going."""
 
+    simd: Simd
+    tile: Strided
+    width: int
+    to_tile: bool
 
-def _routine(caller: Simd, like: Strided, n_features: int, to_tile: bool) -> str:
-    """Define, once in a module, the function that moves squares of `n_features` columns."""
-    element, module = like.origin.element, caller.code.module
-    name = f"{'rows_to_tile' if to_tile else 'tile_to_rows'}_{n_features}_{suffix(element)}"
-    if name in module.globals:
-        return name
-    code = Code(module, name, [ADDRESS, ADDRESS, WORD])
-    simd = Simd(code, caller.target, caller.lanes)
-    origin, table, width = code.arguments
-    with code.each(0, width, n_features) as start:
-        first = start.at_most(width - n_features)  # The last square overlaps the one before.
-        square = Strided(origin.of(element), like.row_step).at(first)
-        columns = [square.at(i).origin for i in range(n_features)]
-        if to_tile:
-            rows = [
-                simd.load(table.follow(i, element) + first, n_features) for i in range(simd.lanes)
-            ]
-            for column, value in zip(columns, simd.transpose(rows), strict=False):
+    def consecutive(self, address: Int) -> None:
+        """For at most MOST_COLUMNS features, of rows that follow one another from `address`."""
+        simd, rows = self.simd, address.pointer(self.tile.origin.element)
+        columns = [self.tile.at(i).origin for i in range(self.width)]
+        if self.to_tile:
+            for column, value in zip(columns, simd.load_columns(rows, self.width), strict=True):
                 simd.store(column, value)
         else:
-            for i, value in enumerate(simd.transpose([simd.load(column) for column in columns])):
-                simd.store(table.follow(i, element) + first, value, n_features)
-    code.builder.ret_void()
-    return name
+            for i, value in enumerate(simd.interleave([*map(simd.load, columns)], simd.lanes)):
+                simd.store(rows + i * simd.lanes, value)
+
+    def scattered(self, addresses: Value, fills_register: bool, bytes_ahead: Index = 0) -> None:
+        """Lane i is the row at addresses[i]. What lies `bytes_ahead` of it will be wanted soon."""
+        simd, code = self.simd, self.simd.code
+        table = code.stack(WORD, simd.lanes)
+        simd.store(table, addresses)
+        if self.width > MOST_COLUMNS and fills_register:
+            code.call(self._routine(), self.tile.origin, table, self.width, bytes_ahead)
+            return
+        with code.each(0, simd.lanes) as lane:
+            row, column = table.follow(lane, self.tile.origin.element), self.tile.at(k=lane)
+            for feature in range(self.width):
+                ends = row + feature, column.at(feature).origin
+                ends[self.to_tile].store(ends[not self.to_tile].load())
+
+    def _routine(self) -> str:
+        """Define, once in a module, the function that moves squares of features and rows."""
+        element, module = self.tile.origin.element, self.simd.code.module
+        n_features = min(self.width, self.simd.lanes)
+        name = (
+            f"{'rows_to_tile' if self.to_tile else 'tile_to_rows'}_{n_features}_{suffix(element)}"
+        )
+        if name in module.globals:
+            return name
+        code = Code(module, name, [ADDRESS, ADDRESS, WORD, WORD])
+        simd = Simd(code, self.simd.target, self.simd.lanes)
+        origin, table, width, bytes_ahead = code.arguments
+        with code.each(0, width, n_features) as start:
+            first = start.at_most(width - n_features)  # The last square overlaps the one before.
+            square = Strided(origin.of(element), self.tile.row_step).at(first)
+            columns = [square.at(i).origin for i in range(n_features)]
+            rows = [table.follow(i, element) + first for i in range(simd.lanes)]
+            with code.when(bytes_ahead > 0):
+                for row in rows:
+                    simd.prefetch(row.of(BYTE) + bytes_ahead)
+            if self.to_tile:
+                values = simd.transpose([simd.load(row, n_features) for row in rows])
+                for column, value in zip(columns, values, strict=False):
+                    simd.store(column, value)
+            else:
+                for row, value in zip(
+                    rows, simd.transpose([*map(simd.load, columns)]), strict=True
+                ):
+                    simd.store(row, value, n_features)
+        code.builder.ret_void()
+        return name

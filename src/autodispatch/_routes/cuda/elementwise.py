@@ -8,10 +8,10 @@ import cupy
 
 from autodispatch._routes.arrays.formulas import Formulas
 from autodispatch._routes.cuda.expressions import C_TYPES, PRELUDE, Code, evaluate
-from autodispatch._routes.cuda.geometry import ceil_div
 from autodispatch._routes.cuda.launching import load, structure
 from autodispatch._routes.cuda.rewrite import frontier, is_uniform
 from autodispatch._routes.places import Array
+from autodispatch._routes.sizes import ceil_div
 from autodispatch._spec.expr import Apply, Constant, Expr, nodes
 from autodispatch._spec.program import Feature
 

@@ -12,6 +12,7 @@ from autodispatch._routes.census import census
 from autodispatch._routes.cuda.rewrite import for_threads
 from autodispatch._routes.machine import Gpu
 from autodispatch._routes.protocol import Declined
+from autodispatch._routes.sizes import ceil_div, round_up
 from autodispatch._spec.liveness import lifetimes, pack
 from autodispatch._spec.problem import ITEMSIZE, Problem
 from autodispatch._spec.program import Block, Map, Matrix, Product, Program, Tile, walk
@@ -33,14 +34,6 @@ _ACCUMULATOR_BYTES = 128
 _PANEL_BYTES, _PANEL_DEPTH = 8192, 64
 #: Beyond these, compiling takes too long, and a feature's index does not fit an int.
 _MOST_PRODUCTS, _WIDEST_OPERAND = 200, 1 << 30
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(n: int, multiple: int) -> int:
-    return ceil_div(n, multiple) * multiple
 
 
 def power_of_two(n: int, least: int, most: int) -> int:

@@ -14,8 +14,9 @@ from functools import cache
 from importlib.resources import files
 
 from autodispatch._routes.cuda.expressions import C_TYPES, PRELUDE, Code
-from autodispatch._routes.cuda.geometry import WARP, Arrangement, arrange_finish, ceil_div
+from autodispatch._routes.cuda.geometry import WARP, Arrangement, arrange_finish
 from autodispatch._routes.cuda.statements import Printer, array_name
+from autodispatch._routes.sizes import ceil_div
 from autodispatch._spec.program import Operand, Program
 
 BODY, SUM, FINISH = "fused_body", "fused_sum", "fused_finish"

@@ -8,10 +8,10 @@ import numpy as np
 from cupy.cuda import get_current_stream, runtime
 
 from autodispatch._routes.cuda import faults
-from autodispatch._routes.cuda.geometry import round_up
 from autodispatch._routes.cuda.memory import current_device
 from autodispatch._routes.cuda.session import MAILBOX_BYTES, Pointer, Station
 from autodispatch._routes.places import Array
+from autodispatch._routes.sizes import round_up
 from autodispatch._spec.problem import Problem
 from autodispatch._spec.program import ROW, Operand, Read, Write, walk
 

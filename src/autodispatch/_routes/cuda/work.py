@@ -1,9 +1,10 @@
 """The work of `cupy-fused`, counted from the problem and the device's limits alone."""
 
 from autodispatch._routes.census import census
-from autodispatch._routes.cuda.geometry import QUAD, Team, ceil_div, dimensions, grid_for, round_up
+from autodispatch._routes.cuda.geometry import QUAD, Team, dimensions, grid_for
 from autodispatch._routes.machine import Gpu
 from autodispatch._routes.protocol import Work
+from autodispatch._routes.sizes import ceil_div, round_up
 from autodispatch._spec.problem import ITEMSIZE, Problem
 from autodispatch._spec.program import Accumulate, Product, Simple, walk
 

@@ -1,0 +1,172 @@
+"""What a kernel does for each row, block and slab, however many of them there are.
+
+Most terms count operations on whole vectors, so that their rates hold for any dtype and width.
+"""
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import Generic, NamedTuple, TypeVar
+
+from autodispatch._routes.census import Census, census
+from autodispatch._routes.cpu.geometry import Form, Scratch, geometry
+from autodispatch._routes.cpu.tiling import PANEL, is_slender, wants_dots
+from autodispatch._routes.machine import Vectors
+from autodispatch._routes.protocol import Work
+from autodispatch._routes.sizes import ceil_div, share_beyond
+from autodispatch._spec.problem import ITEMSIZE
+from autodispatch._spec.program import Matrix, Program
+
+T = TypeVar("T")
+#: Seconds per unit, fitted on a 3.6 GHz Zen 5.
+ESTIMATES = {
+    "call": 3e-7,
+    "members": 1e-7,
+    "forks": 1e-6,
+    "statements": 3e-9,
+    "multiply_adds": 1.5e-10,
+    "gradient_multiply_adds": 1.5e-10,
+    "single_multiply_adds": 2.5e-10,
+    "group_multiply_adds": 1.6e-10,
+    "half_panels": 3e-11,
+    "deep_panels": 2e-11,
+    "deep_blocks": 2e-11,
+    "dots": 2e-10,
+    "reductions": 4e-10,
+    "activations": 1e-10,
+    "arithmetic": 2e-10,
+    "divisions": 1e-9,
+    "exponentials": 2e-9,
+    "sines": 3e-9,
+    "error_functions": 8e-9,
+    "moved": 1e-9,
+    "copied": 5e-10,
+    "gradient_updates": 6e-10,
+    "slab_sums": 5e-10,
+    "shared_slabs": 1e-9,
+    "weights_in_l2": 1e-10,
+    "single_weights_in_l2": 2e-10,
+    "weights_beyond_l2": 4e-10,
+    "gradient_beyond_l2": 1e-9,
+    "packing": 2e-9,
+    "prefetched_weights": 3e-10,
+    "cold_vectors": 1e-9,
+    "rows_beyond_l2": 1e-9,
+    "scratch_beyond_l2": 5e-10,
+    "fresh_pages": 3e-9,
+}
+L1_BYTES, L2_BYTES = 32 << 10, 768 << 10
+#: A float64 function needs a longer polynomial.
+_FUNCTION_LENGTH = {"float32": 1.0, "float64": 1.5}
+
+
+class Per(NamedTuple, Generic[T]):
+    """Something for each row, each unit of rows (full or not), each block, slab and finish."""
+
+    row: T
+    unit: T
+    block: T
+    slab: T
+    finish: T
+
+
+@lru_cache(maxsize=1024)
+def amounts(program: Program, vectors: Vectors, form: Form) -> Per[Work]:
+    return _Counter(program, vectors, geometry(program, vectors, form).body).count()
+
+
+@lru_cache(maxsize=1024)
+def estimates(program: Program, vectors: Vectors, form: Form) -> Per[float]:
+    """The amounts, in seconds by the built-in estimates."""
+    works = amounts(program, vectors, form)
+    return Per(*(sum(n * ESTIMATES[term] for term, n in work.items()) for work in works))
+
+
+class _Counter:
+    def __init__(self, program: Program, vectors: Vectors, layout: Scratch) -> None:
+        self.program, self.vectors, self.layout, self.lanes = program, vectors, layout, layout.lanes
+        self.per: Per[Work] = Per(*(defaultdict(float) for _ in Per._fields))
+        parameters = 0 if program.weights is None else program.weights.width
+        n_copies = 1 + (program.gradient is not None)
+        self.hot_bytes = n_copies * parameters * ITEMSIZE[program.dtype]
+        self.beyond_l2 = share_beyond(L2_BYTES, self.hot_bytes + layout.spare)
+
+    def count(self) -> Per[Work]:
+        per, (body, finish) = self.per, census(self.program, self.lanes)
+        across_rows = self.layout.form is Form.ACROSS_ROWS
+        self._elementwise(per.finish, finish, "copied")
+        if across_rows:
+            self._elementwise(per.unit, census(self.program)[0], "moved")
+        else:
+            self._elementwise(per.row, body, "copied")
+        # Each statement waits for the last, unless there are other rows to go on with.
+        per.finish["statements"], per.unit["statements"] = finish.statements, body.statements
+        for transposed, uses in ((False, body.products), (True, body.pullbacks)):
+            for matrix, runs in uses:
+                (self._across_rows if across_rows else self._across_features)(
+                    matrix, runs, transposed
+                )
+        for matrix, runs in body.accumulations:
+            self._accumulation(matrix, runs)
+        for matrix in self.layout.packs:
+            per.slab["packing"] += matrix.n_in * matrix.n_out / self.lanes
+        return Per(*map(dict, per))
+
+    def _elementwise(self, work: Work, counts: Census, moved: str) -> None:
+        work[moved] += counts.moved
+        work["arithmetic"] += counts.arithmetic
+        for family, n in counts.families.items():
+            if family in ESTIMATES:
+                work[family] += n * _FUNCTION_LENGTH.get(self.program.dtype, 1.0)
+
+    def _across_rows(self, matrix: Matrix, runs: float, transposed: bool) -> None:
+        unit, size = self.per.unit, runs * matrix.n_in * matrix.n_out
+        is_packed = matrix in self.layout.packs
+        unit["multiply_adds"] += size
+        unit["activations"] += runs * (matrix.n_in + matrix.n_out)
+        unit["scratch_beyond_l2"] += runs * (matrix.n_in + matrix.n_out) * self.beyond_l2
+        depth = matrix.n_out if transposed else matrix.n_in
+        if PANEL * self.vectors.n_bytes * depth > L1_BYTES:
+            unit["deep_blocks" if is_packed else "deep_panels"] += size
+        if is_packed:
+            self.per.block["prefetched_weights"] += size / self.lanes
+        else:
+            self._sweep(unit, "weights_in_l2", size / PANEL)
+
+    def _across_features(self, matrix: Matrix, runs: float, transposed: bool) -> None:
+        per, group = self.per, self.layout.row_unit
+        term = "single_multiply_adds" if group == 1 else "group_multiply_adds"
+        per.unit[term] += runs * group * self._n_vectors(matrix)
+        if is_slender(matrix, self.lanes) != transposed:
+            per.unit["reductions"] += runs * group * (matrix.n_in if transposed else matrix.n_out)
+        per.unit["activations"] += runs * group * ceil_div(matrix.n_in + matrix.n_out, self.lanes)
+        if group == 1:
+            self._sweep(per.row, "single_weights_in_l2", runs * matrix.n_in * matrix.n_out)
+        else:
+            self._sweep(per.block, "weights_in_l2", runs * matrix.n_in * matrix.n_out)
+
+    def _n_vectors(self, matrix: Matrix) -> int:
+        """Vectors in W, with lanes across features."""
+        if is_slender(matrix, self.lanes):
+            return ceil_div(matrix.n_in, self.lanes) * matrix.n_out
+        return matrix.n_in * ceil_div(matrix.n_out, self.lanes)
+
+    def _sweep(self, work: Work, term: str, n_weights: float) -> None:
+        if self.hot_bytes > L1_BYTES:
+            work[term] += n_weights / self.lanes
+            work["weights_beyond_l2"] += n_weights / self.lanes * self.beyond_l2
+
+    def _accumulation(self, matrix: Matrix, runs: float) -> None:
+        per, n_vectors = self.per, runs * matrix.n_in * ceil_div(matrix.n_out, self.lanes)
+        if self.layout.form is not Form.ACROSS_ROWS:
+            n_vectors = runs * self._n_vectors(matrix)
+            per.row["gradient_multiply_adds"] += n_vectors
+            per.row["copied"] += runs * (2 + (matrix.n_in + matrix.n_out) // self.lanes)
+        elif wants_dots(matrix.n_out, self.lanes):
+            per.unit["dots"] += runs * matrix.n_in * matrix.n_out
+            per.block["reductions"] += runs * matrix.n_in * matrix.n_out
+            n_vectors = runs * matrix.n_in * matrix.n_out / self.lanes
+        else:
+            per.row["gradient_multiply_adds"] += n_vectors
+            per.unit["moved"] += runs * matrix.n_out
+        per.block["gradient_updates"] += n_vectors
+        per.block["gradient_beyond_l2"] += n_vectors * self.beyond_l2

@@ -1,0 +1,160 @@
+"""Forward and backward products for tiles that lie row by row, with lanes across features."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+
+from autodispatch._routes.cpu.code import Index, Pointer, Value
+from autodispatch._routes.cpu.products import Strided, dot_tile, in_parts, lane_counts, outer_tile
+from autodispatch._routes.cpu.simd import Simd
+from autodispatch._routes.cpu.tiling import (
+    dot_tile_height,
+    even_part,
+    group_tile_vectors,
+    is_slender,
+)
+from autodispatch._spec.program import Matrix
+
+#: So many rows of W, cut to a tile's width, stay in the first-level cache for all the groups.
+_DEPTH = 64
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer at work on a block, `group` rows at a time. A group may run past the last row.
+
+    `each_row(step)` loops over the block. `deliver(row, feature, count, vector)` takes `count`
+    features of a result, in ascending order within a row; the vector's other lanes are garbage.
+    """
+
+    simd: Simd
+    matrix: Matrix
+    weights: Pointer
+    group: int
+    each_row: Callable[[int], AbstractContextManager[Index]]
+    deliver: Callable[[Index, Index, int, Value], None]
+
+    @property
+    def w(self) -> Strided:
+        return Strided(self.weights + self.matrix.start, self.matrix.n_out)
+
+    def forward(self, source: Strided, result: Strided) -> None:
+        """source W + b. Sums that are `in_passes` wait in `result`, where they are also left."""
+        matrix = self.matrix
+        if is_slender(matrix, self.simd.lanes):
+            self._dots(source, self.w.transposed, matrix.n_in, 0, matrix.n_out, self._biased)
+        elif not in_passes(matrix, self.group):
+            self._each_panel(partial(self._outer, source, 0, matrix.n_in, self._bias))
+        else:
+            self._forward_in_passes(source, result)
+
+    def backward(self, delta: Strided) -> None:
+        """delta W'"""
+        simd, matrix = self.simd, self.matrix
+        if is_slender(matrix, simd.lanes):
+            in_parts(simd.code, matrix.n_in, simd.lanes, partial(self._spread, delta))
+        else:
+            height = dot_tile_height(self.group, simd.lanes, simd.target.vectors.n_registers)
+            in_parts(
+                simd.code, matrix.n_in, height, partial(self._dots, delta, self.w, matrix.n_out)
+            )
+
+    def _bias(self, row: Index, feature: Index, count: int) -> Value:
+        if not self.matrix.bias:
+            return self.simd.zero(self.weights.element)
+        return self.simd.load(self.weights + self.matrix.bias_start + feature, count)
+
+    def _biased(self, value: Value) -> Value:
+        return self.simd.add(value, self._bias(0, 0, self.matrix.n_out))
+
+    def _each_panel(self, emit: Callable[[Index, int], None]) -> None:
+        simd, n_out = self.simd, self.matrix.n_out
+        n_vectors = group_tile_vectors(
+            self.group, len(lane_counts(n_out, simd.lanes)), simd.target.vectors.n_registers
+        )
+        in_parts(simd.code, n_out, n_vectors * simd.lanes, emit)
+
+    def _outer(
+        self,
+        source: Strided,
+        k: Index,
+        depth: Index,
+        initial: Callable[[Index, Index, int], Value],
+        start: Index,
+        width: int,
+    ) -> None:
+        """initial + source[:, k : k + depth] W[k : k + depth, start : start + width]"""
+        lanes, counts = self.simd.lanes, lane_counts(width, self.simd.lanes)
+        with self.each_row(self.group) as row:
+            places = [
+                [(row + i, start + j * lanes, count) for j, count in enumerate(counts)]
+                for i in range(self.group)
+            ]
+            starts = [[initial(*place) for place in line] for line in places]
+            a, b = source.at(row, k), self.w.at(k, start)
+            for line, sums in zip(
+                places, outer_tile(self.simd, a, b, depth, starts, counts), strict=True
+            ):
+                for place, value in zip(line, sums, strict=True):
+                    self.deliver(*place, value)
+
+    def _forward_in_passes(self, source: Strided, result: Strided) -> None:
+        simd, code, matrix = self.simd, self.simd.code, self.matrix
+
+        def begin(row: Index, feature: Index, count: int) -> None:
+            bias = self._bias(row, feature, count)
+            for i in range(self.group):
+                simd.store(result.at(row + i, feature).origin, bias)
+
+        def so_far(row: Index, feature: Index, count: int) -> Value:
+            return simd.load(result.at(row, feature).origin)
+
+        with self.each_row(self.group) as row:
+            in_parts(code, matrix.n_out, simd.lanes, partial(begin, row))
+        depth = even_part(matrix.n_in, _DEPTH)
+        with code.each(0, matrix.n_in, depth) as k:
+            rest = (code.integer(matrix.n_in) - k).at_most(depth)
+            self._each_panel(partial(self._outer, source, k, rest, so_far))
+
+    def _dots(
+        self,
+        source: Strided,
+        w: Strided,
+        length: int,
+        start: Index,
+        count: int,
+        adjust: Callable[[Value], Value] = lambda value: value,
+    ) -> None:
+        """The dot products of each row with `count` rows of `w`, from number `start`."""
+        simd = self.simd
+        together = simd.lanes // count
+        with self.each_row(self.group) as row:
+            sums = dot_tile(simd, source.at(row), self.group, w.at(start), count, length)
+            for first in range(0, self.group, together):
+                totals = simd.sums(sums[first * count : (first + together) * count])
+                for i in range(min(together, self.group - first)):
+                    own = simd.rotate(totals, i * count)
+                    self.deliver(row + first + i, start, count, adjust(own))
+
+    def _spread(self, delta: Strided, start: Index, count: int) -> None:
+        """sum_j delta[:, j] W[start : start + count, j], for a W with a few columns."""
+        simd = self.simd
+        columns = simd.load_columns(self.w.at(start).origin, self.matrix.n_out, count)
+        with self.each_row(1) as row:
+            total = simd.zero(self.weights.element)
+            for j, column in enumerate(columns):
+                total = simd.multiply_add(simd.splat(delta.at(row, j).origin.load()), column, total)
+            self.deliver(row, start, count, total)
+
+
+def in_passes(matrix: Matrix, group: int) -> bool:
+    """Whether a forward product adds up its terms in several passes."""
+    return group > 1 and matrix.n_in > 2 * _DEPTH
+
+
+def gives_whole_vectors(matrix: Matrix, transposed: bool, group: int, lanes: int) -> bool:
+    """Whether each vector that a product delivers is final, and as full as it can be."""
+    if group == 1 or is_slender(matrix, lanes):
+        return True
+    return not transposed and not in_passes(matrix, group)

@@ -1,0 +1,86 @@
+"""What follows the slabs: adding up their sums, and the program's finish.
+
+Threads share each long pass over the parameters. Its parts are fixed, and are combined in order.
+"""
+
+from functools import partial
+
+from autodispatch._routes.cpu.abi import Header
+from autodispatch._routes.cpu.across_features import AcrossFeatures
+from autodispatch._routes.cpu.code import Index, Int, Pointer, Value
+from autodispatch._routes.cpu.context import Context, new_task
+from autodispatch._routes.cpu.emitter import Spot
+from autodispatch._routes.cpu.geometry import is_shared
+from autodispatch._routes.cpu.simd import TYPES
+from autodispatch._routes.cpu.sweeps import Share, sweep
+from autodispatch._spec.expr import Expr
+from autodispatch._spec.program import Map, Operand, Tile
+
+
+def add_up_slabs(context: Context) -> None:
+    """Into the first slab's totals, and into the gradient itself."""
+    program, code, n_slabs = context.program, context.code, context.header[Header.SLABS]
+    with code.each(1, n_slabs) as other:
+        for position in range(len(program.totals)):
+            total, term = (context.totals(slab) + position for slab in (0, other))
+            total.store(context.simd.add(total.load(), term.load()))
+    if (gradient := program.gradient) is None:
+        return
+    if not is_shared(gradient.width, program.dtype):
+        _add_gradients(context, gradient, None)
+        return
+    task = new_task(code.module, "add_slabs")
+    helper = context.within(task)
+    _add_gradients(helper, gradient, Share(task.arguments[1], _n_parts(helper)))
+    task.builder.ret_void()
+    with code.when(n_slabs > 1):
+        context.fork(task, _n_parts(context), _n_parts(context))
+
+
+def _n_parts(context: Context) -> Int:
+    return context.header[Header.SLAB_THREADS]
+
+
+def _add_gradients(context: Context, gradient: Operand, share: Share | None) -> None:
+    simd, whole = context.simd, context.vector(gradient)
+
+    def add(part: Pointer, start: Index, count: int, _: list[Value]) -> list[Value]:
+        total = simd.add(simd.load(whole + start, count), simd.load(part + start))
+        simd.store(whole + start, total, count)
+        return []
+
+    with context.code.each(1, context.header[Header.SLABS]) as other:
+        sweep(simd, gradient.width, [[]], partial(add, context.partial_gradient(other)), share)
+
+
+class Finish(AcrossFeatures):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, context.geometry.finish, context.scratch(0))
+
+    def map(self, statement: Map, aliases: dict[Expr, Tile] | None = None) -> None:
+        context = self.context
+        if not is_shared(statement.width, context.program.dtype):
+            super().map(statement, aliases)
+            return
+
+        def result(view: Context, part: Index, position: int) -> Pointer:
+            kind = TYPES[statement.reductions[position].target.dtype]
+            return (view.reductions(part) + position).of(kind)
+
+        task = new_task(self.code.module, "shared_pass")
+        helper, part = Finish(context.within(task)), task.arguments[1]
+        share = Share(part, _n_parts(helper.context))
+        for position, value in enumerate(
+            helper.map_row(statement, 0, helper.constants(statement), share=share)
+        ):
+            result(helper.context, part, position).store(value)
+        task.builder.ret_void()
+
+        context.fork(task, _n_parts(context), _n_parts(context))
+        for position, reduction in enumerate(statement.reductions):
+            first = result(context, 0, position)
+            with self.code.each(1, _n_parts(context)) as other:
+                first.store(
+                    self.combine(reduction, first.load(), result(context, other, position).load())
+                )
+            self.store(reduction.target, Spot(), first.load())

@@ -13,7 +13,7 @@ from autodispatch._routes.cpu.emitter import (
     n_operations,
     stored_type,
 )
-from autodispatch._routes.cpu.feature_products import Layer, gives_whole_vectors
+from autodispatch._routes.cpu.feature_products import Groups, gives_whole_vectors
 from autodispatch._routes.cpu.geometry import QUEUE_ROWS, Scratch
 from autodispatch._routes.cpu.products import in_parts
 from autodispatch._routes.cpu.queues import Queue
@@ -134,11 +134,11 @@ class AcrossFeatures(Emitter):
             finish(Spot(row, feature, count), value)
 
         weights, group = self.context.vector(self.context.program.weights), self.layout.row_unit
-        layer = Layer(self.simd, statement.matrix, weights, group, self._each_row, deliver)
+        groups = Groups(self.simd, statement.matrix, weights, group, self._each_row, deliver)
         if statement.transposed:
-            layer.backward(self.lines(statement.source))
+            groups.backward(self.lines(statement.source))
         else:
-            layer.forward(self.lines(statement.source), self.lines(holder_of(statement)))
+            groups.forward(self.lines(statement.source), self.lines(holder_of(statement)))
 
     def accumulate(self, statement: Accumulate) -> None:
         with self._each_row() as row:

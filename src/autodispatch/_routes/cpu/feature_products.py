@@ -21,7 +21,7 @@ _DEPTH = 64
 
 
 @dataclass(frozen=True)
-class Layer:
+class Groups:
     """A layer at work on a block, `group` rows at a time. A group may run past the last row.
 
     `each_row(step)` loops over the block. `deliver(row, feature, count, vector)` takes `count`
@@ -44,7 +44,7 @@ class Layer:
         matrix = self.matrix
         if is_slender(matrix, self.simd.lanes):
             self._dots(source, self.w.transposed, matrix.n_in, 0, matrix.n_out, self._biased)
-        elif not in_passes(matrix, self.group):
+        elif not in_passes(matrix, self.group, self.simd.lanes):
             self._each_panel(partial(self._outer, source, 0, matrix.n_in, self._bias))
         else:
             self._forward_in_passes(source, result)
@@ -148,13 +148,13 @@ class Layer:
             self.deliver(row, start, count, total)
 
 
-def in_passes(matrix: Matrix, group: int) -> bool:
+def in_passes(matrix: Matrix, group: int, lanes: int) -> bool:
     """Whether a forward product adds up its terms in several passes."""
-    return group > 1 and matrix.n_in > 2 * _DEPTH
+    return group > 1 and matrix.n_in > 2 * _DEPTH and matrix.n_out > lanes
 
 
 def gives_whole_vectors(matrix: Matrix, transposed: bool, group: int, lanes: int) -> bool:
     """Whether each vector that a product delivers is final, and as full as it can be."""
     if group == 1 or is_slender(matrix, lanes):
         return True
-    return not transposed and not in_passes(matrix, group)
+    return not transposed and not in_passes(matrix, group, lanes)

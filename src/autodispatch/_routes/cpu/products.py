@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from autodispatch._routes.cpu.abi import CACHE_LINE
 from autodispatch._routes.cpu.code import Code, Index, Pointer, Value
 from autodispatch._routes.cpu.simd import Simd
 from autodispatch._routes.cpu.tiling import IN_FLIGHT
@@ -23,6 +25,13 @@ class Strided:
     @property
     def transposed(self) -> "Strided":
         return Strided(self.origin, self.column_step, self.row_step)
+
+
+class Stream(NamedTuple):
+    """Bytes to prefetch, `step` of them for each term of a sum."""
+
+    start: Pointer
+    step: int
 
 
 def lane_counts(width: int, lanes: int) -> list[int]:
@@ -54,13 +63,13 @@ def outer_tile(
     initial: list[list[Value]],
     counts: Sequence[int | None],
     ones_row: int | None = None,
-    upcoming: Strided | None = None,
+    upcoming: Stream | None = None,
 ) -> list[list[Value]]:
     """C = initial + A B, as C[i] += broadcast(A[i, k]) * B[k] for k in range(depth).
 
     Each row of C is a list of vectors, of which B has `counts` lanes each. A's row `ones_row` is
     all ones and not in memory. A tile too small to hide an FMA's latency keeps partial sums.
-    Row k of `upcoming` is prefetched meanwhile.
+    `upcoming` is prefetched meanwhile.
     """
     n_rows, n_vectors, element = len(initial), len(counts), b.origin.element
     size = n_rows * n_vectors
@@ -68,7 +77,8 @@ def outer_tile(
     def add_term(k: Index, sums: list[Value]) -> list[Value]:
         column, row = a.at(k=k), b.at(k).origin
         if upcoming is not None:
-            simd.prefetch(upcoming.at(k).origin)
+            for offset in range(0, upcoming.step, CACHE_LINE):
+                simd.prefetch(upcoming.start + k * upcoming.step + offset)
         vectors = [simd.load(row + j * simd.lanes, count) for j, count in enumerate(counts)]
         for i in range(n_rows):
             factor = None if i == ones_row else simd.splat(column.at(i).origin.load())

@@ -19,6 +19,8 @@ from autodispatch._spec.program import Program
 _MOST_PRODUCTS = 72
 #: Beyond this, weights stream from memory and BLAS's packing wins; scratch grows too.
 _WIDEST = 4096
+#: With more rows a thread, packing is repaid, and only lanes across rows prefetch them.
+_MOST_GROUPED_ROWS = 512
 #: More slabs than threads let a thread that starts late take fewer, if slabs are this cheap.
 _SLABS_PER_THREAD, _CHEAP = 4, 1 / 50
 #: Sums over many rows are split even on one thread, to bound their rounding error.
@@ -62,6 +64,8 @@ def forms(rows: int, threads: int) -> list[Form]:
     """Those that could be the quickest."""
     if rows <= 1:
         return [Form.ONE_ROW]
+    if rows > _MOST_GROUPED_ROWS * threads:
+        return [Form.ACROSS_ROWS]
     return [*Form] if rows < GROUP * threads else [Form.ROW_GROUPS, Form.ACROSS_ROWS]
 
 

@@ -17,6 +17,7 @@ from test_kernels import finish, start
 from test_training import PENALTY, data, network
 
 import autodispatch as ad
+from autodispatch._routes.cpu.native import _STACK_BYTES
 
 
 def test_four_threads_get_the_serial_results(route):
@@ -219,7 +220,7 @@ def test_memory_grows_no_faster_than_the_work(route_name, size, most_growth):
         tracemalloc.start()
         try:
             model.value_and_grad(x, x)
-            return tracemalloc.get_traced_memory()[1]
+            return tracemalloc.get_traced_memory()[1] + _STACK_BYTES  # The stack is not traced.
         finally:
             tracemalloc.stop()
 

@@ -43,7 +43,7 @@ _LAZY = {
     "from_torch": "_interop.torch_import",
     "NeuralODE": "_models.ode",
 }
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ELU",
     "LBFGS",

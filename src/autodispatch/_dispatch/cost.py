@@ -16,15 +16,15 @@ from autodispatch._spec.problem import ChainTask, Problem
 
 #: Published figures for CuPy over PCIe 3, as (seconds per copy, seconds per byte).
 COPY_ESTIMATE = 1.5e-5, 1 / 10e9
-#: What a public call spends in Python before any route begins, on a 2 GHz Skylake Xeon.
+#: What a public call spends in Python before any route begins, on a 3.6 GHz Zen 5.
 ENTRY_ESTIMATES = {
-    "grad": 1.3e-6,
-    "forward": 1e-6,
-    "step": 8.9e-5,
-    "vjp": 5.8e-6,
-    "jacobian": 3e-6,
-    "ode": 4.2e-4,
-    "blend": 2e-5,
+    "grad": 2.9e-7,
+    "forward": 1.8e-7,
+    "step": 1.2e-5,
+    "vjp": 3.9e-7,
+    "jacobian": 6e-7,
+    "ode": 2.8e-5,
+    "blend": 4e-6,
 }
 #: The key of the rates that serve every kind of problem that has none of its own.
 SHARED = "shared"

@@ -9,29 +9,29 @@ from autodispatch._routes.protocol import Work
 from autodispatch._routes.sizes import share_beyond
 from autodispatch._spec.problem import ITEMSIZE, Problem
 
-#: Fitted on a 2 GHz Skylake Xeon with OpenBLAS.
+#: Fitted on a 3.6 GHz Zen 5 with OpenBLAS.
 NUMPY_ESTIMATES = {
-    "call": 1.3e-4,
-    "statements": 3.4e-5,
-    "operations": 1e-5,
-    "products": 3.5e-7,
-    "multiply_adds": 3.7e-11,
-    "serial_multiply_adds": 2.4e-11,
-    "inputs": 5.4e-10,
-    "weights": 4.4e-10,
-    "outputs": 1.9e-9,
-    "packing": 3.5e-10,
-    "row_loops": 8.8e-9,
-    "arithmetic": 9.1e-10,
-    "finish": 2.2e-10,
-    "uncached": 2.1e-10,
-    "uncached_finish": 1.5e-10,
-    "divisions": 4.2e-10,
-    "exponentials": 6.6e-10,
-    "sines": 4.3e-9,
-    "sines_float64": 1.3e-8,
-    "error_functions": 3e-8,
-    "selections": 7.1e-9,
+    "call": 1.7e-5,
+    "statements": 5.5e-6,
+    "operations": 1.9e-6,
+    "products": 7.5e-8,
+    "multiply_adds": 9.6e-12,
+    "serial_multiply_adds": 4.9e-12,
+    "inputs": 1.2e-10,
+    "weights": 8.1e-11,
+    "outputs": 4.2e-10,
+    "packing": 7.5e-11,
+    "row_loops": 2.1e-9,
+    "arithmetic": 1.2e-10,
+    "finish": 5.1e-11,
+    "uncached": 4.6e-11,
+    "uncached_finish": 3.5e-11,
+    "divisions": 9.5e-11,
+    "exponentials": 1.4e-10,
+    "sines": 9.9e-10,
+    "sines_float64": 3.3e-9,
+    "error_functions": 9.1e-9,
+    "selections": 1.5e-9,
 }
 #: Guesses for a GPU of 10 TFLOP/s and 500 GB/s. None was measured.
 CUPY_ESTIMATES = {

@@ -12,6 +12,8 @@ from autodispatch._routes.sizes import ceil_div, share_beyond
 from autodispatch._spec.problem import ITEMSIZE, Problem
 from autodispatch._spec.program import Program
 
+#: What one program can count on, of a cache that it shares.
+_L3_BYTES = 8 << 20
 #: The allocator gives larger results back to the system, and then every page of the next faults.
 _LARGEST_REUSED_BYTES = 16 << 20
 
@@ -36,26 +38,24 @@ def count_work(problem: Problem, vectors: Vectors, plan: Schedule) -> Work:
         gradients = launches * members * n_params / layout.lanes / sharing
         work["slab_sums"] = gradients * (plan.slabs - 1)
         work["shared_slabs"] = gradients * (plan.slab_threads - 1)
-    return work | _traffic(problem, vectors, members, ceil_div(problem.rows, plan.slab_threads))
+    return work | _traffic(problem, vectors, plan, members)
 
 
-def _traffic(problem: Problem, vectors: Vectors, members: int, rows: int) -> Work:
-    """What a thread's operands cost for being too many to stay in its cache, in vectors."""
+def _traffic(problem: Problem, vectors: Vectors, plan: Schedule, members: int) -> Work:
+    """What a thread's operands cost for being too many to stay in the caches, in vectors."""
     own_read, own_written, row_read, row_written = _operand_bytes(problem.task.program)
+    rows = ceil_div(problem.rows, plan.slab_threads)
     own, read, written = members * (own_read + own_written), rows * row_read, rows * row_written
-    results = own_written + written
-    shares = {
-        "cold_vectors": (share_beyond(L2_BYTES, own), problem.steps * own),
-        "rows_beyond_l2": (
-            share_beyond(L2_BYTES, read + members * written),
-            members * (read + written),
-        ),
-        "fresh_pages": (
-            share_beyond(_LARGEST_REUSED_BYTES, problem.members * results),
-            members * results,
-        ),
+    results, all_own = own_written + written, plan.member_threads * (own + plan.workspace_bytes)
+    cold_rows = share_beyond(L2_BYTES, read + members * written)
+    fresh = share_beyond(_LARGEST_REUSED_BYTES, problem.members * results)
+    n_bytes = {
+        "cold_vectors": share_beyond(L2_BYTES, own) * problem.steps * own,
+        "vectors_beyond_l3": share_beyond(_L3_BYTES, all_own) * problem.steps * own,
+        "rows_beyond_l2": cold_rows * members * (read + written),
+        "fresh_pages": fresh * members * results,
     }
-    return {term: share * size / vectors.n_bytes for term, (share, size) in shares.items() if share}
+    return {term: size / vectors.n_bytes for term, size in n_bytes.items() if size}
 
 
 @lru_cache(maxsize=512)

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,10 @@ class Library:
 
     def address(self, name: str) -> int:
         return int(self._engine.get_function_address(self._prefix + name))
+
+    @cached_property
+    def kernel(self) -> int:
+        return self.address("kernel")
 
 
 def load(description: str, definer: Callable[[], Definer], *sources: Path) -> Library:

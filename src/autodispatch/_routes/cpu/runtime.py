@@ -114,7 +114,7 @@ class Runtime:
         """The callable for a kernel and a header, whose addresses are filled in here."""
         header = np.array(words, np.int64).view(Words)
         header.keeps = library
-        header[Header.KERNEL], header[Header.FORK] = library.address("kernel"), self._fork
+        header[Header.KERNEL], header[Header.FORK] = library.kernel, self._fork
         header[Header.POOL] = ctypes.addressof(self._pool)
         self._start_workers(max(words[Header.MEMBER_THREADS], words[Header.SLAB_THREADS]))
         if interruptible:

@@ -13,6 +13,11 @@ Array = Any
 Place = int | None
 
 _CACHE_LINE = 64
+#: The allocator gives larger arrays back to the system, and then every page of the next faults.
+LARGEST_REUSED_BYTES = 16 << 20
+# glibc does so from 128 KiB until it has seen a larger block freed, as most programs show it sooner
+# or later. Until then, faults were a quarter of a short fit. This block's pages are never touched.
+np.empty(LARGEST_REUSED_BYTES, np.uint8)
 
 
 def place_of(array: Array) -> Place:

@@ -7,6 +7,7 @@ from autodispatch._routes.cpu.geometry import Form, is_shared
 from autodispatch._routes.cpu.schedule import Schedule
 from autodispatch._routes.cpu.tiling import PANEL
 from autodispatch._routes.machine import Vectors
+from autodispatch._routes.places import LARGEST_REUSED_BYTES
 from autodispatch._routes.protocol import Work
 from autodispatch._routes.sizes import ceil_div, share_beyond
 from autodispatch._spec.problem import ITEMSIZE, Problem
@@ -14,8 +15,6 @@ from autodispatch._spec.program import Program
 
 #: What one program can count on, of a cache that it shares.
 _L3_BYTES = 8 << 20
-#: The allocator gives larger results back to the system, and then every page of the next faults.
-_LARGEST_REUSED_BYTES = 16 << 20
 
 
 def count_work(problem: Problem, vectors: Vectors, plan: Schedule) -> Work:
@@ -48,7 +47,7 @@ def _traffic(problem: Problem, vectors: Vectors, plan: Schedule, members: int) -
     own, read, written = members * (own_read + own_written), rows * row_read, rows * row_written
     results, all_own = own_written + written, plan.member_threads * (own + plan.workspace_bytes)
     cold_rows = share_beyond(L2_BYTES, read + members * written)
-    fresh = share_beyond(_LARGEST_REUSED_BYTES, problem.members * results)
+    fresh = share_beyond(LARGEST_REUSED_BYTES, problem.members * results)
     n_bytes = {
         "cold_vectors": share_beyond(L2_BYTES, own) * problem.steps * own,
         "vectors_beyond_l3": share_beyond(_L3_BYTES, all_own) * problem.steps * own,

@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import oracle
@@ -120,6 +121,56 @@ def test_shortcuts_leak_no_references(net):
         net(X), net.value_and_grad(X, Y)
         assert np.isnan(net.loss(X, missing))
     assert [sys.getrefcount(each) for each in watched] == before
+
+
+def test_repeated_steps_give_the_bits_of_steps_that_take_no_shortcut(net):
+    def train(model, x):
+        optimizer, penalty, labels = ad.SGD(0.1, 0.9), ad.Penalty(l2=0.1), np.arange(6) % 4
+        for _ in range(6):
+            optimizer.lr *= 0.9
+            yield model.step(x, labels, optimizer, loss="cross_entropy", weight=Y[:, 0].copy())
+            yield model.step(x, Y, optimizer, penalty=penalty)
+        yield from (*model.params, *optimizer._state.steps)
+
+    assert [*train(net.copy(), X)] == [*train(net.copy(), X.tolist())]
+
+
+def test_repeated_steps_refuse_what_a_first_one_would(net):
+    optimizer, labels = ad.Adam(), np.arange(6) % 4
+    for _ in range(4):
+        net.step(X, labels, optimizer, loss="cross_entropy")
+    assert net._weights.host.ctypes.data % 64 == 0
+    before = net.params, pickle.dumps(optimizer)
+    for model, x, y, error, message in [
+        (net, X, labels + 1, ValueError, "label 4 in row 3"),
+        (net.copy(), X, labels, ValueError, "another model"),
+        (net, np.full_like(X, np.nan), labels, ad.DivergenceError, "after 4 steps"),
+    ]:
+        with pytest.raises(error, match=message):
+            model.step(x, y, optimizer, loss="cross_entropy")
+    assert np.array_equal(net.params, before[0]) and pickle.dumps(optimizer) == before[1]
+
+
+def test_repeated_steps_of_an_ensemble_freeze_the_member_that_diverges(net):
+    ensemble, optimizer, solo, alone = ad.Ensemble([net] * 2), ad.Adam(), net.copy(), ad.Adam()
+    x, y = np.stack([X, X]), np.stack([Y, Y])
+    for i in range(8):
+        x[0, 0, 0] = np.nan if i == 4 else X[0, 0]
+        losses = ensemble.step(x, y, optimizer, per_member=True)
+        assert np.isnan(losses[0]) == (i >= 4) == (ensemble.diverged == [0])
+        assert_close(losses[1], solo.step(X, Y, alone), "float32")
+    assert optimizer._state.steps.tolist() == [4, 8]
+
+
+def test_repeated_steps_free_what_they_replace(net):
+    optimizer = ad.Adam()
+    for _ in range(4):
+        net.step(X, Y, optimizer)
+    watched = [net.dtype, np.dtype("uint8"), X]
+    memory, before = weakref.ref(net._weights.host.base), [*map(sys.getrefcount, watched)]
+    for _ in range(100):
+        net.step(X, Y, optimizer)
+    assert memory() is None and [*map(sys.getrefcount, watched)] == before
 
 
 def test_out_is_filled_and_returned(net):

@@ -52,8 +52,6 @@ class Call:
         self._plans: dict[tuple[str, Problem], Plan] = {}
         best = ROUTES[next(iter(self.prices))]
         self._one_device = all(ROUTES[name].device == best.device for name in self.prices)
-        #: Whether the choice is the same wherever the weights are.
-        self.settled = place is None and best.device == "cpu" and self._one_device
         on_host = place is None and best.device == "cpu" and not self.tracing
         self.direct = self.plan(best) if on_host else None
 

@@ -20,7 +20,7 @@ COPY_ESTIMATE = 1.5e-5, 1 / 10e9
 ENTRY_ESTIMATES = {
     "grad": 2.9e-7,
     "forward": 1.8e-7,
-    "step": 1.2e-5,
+    "step": 4e-6,
     "vjp": 3.9e-7,
     "jacobian": 6e-7,
     "ode": 2.8e-5,

@@ -9,6 +9,7 @@ import numpy as np
 from autodispatch._models import checks
 from autodispatch._models.penalty import Penalty
 from autodispatch._routes import places
+from autodispatch._routes.cpu.shortcuts import Carrying, Like
 from autodispatch._routes.places import Array
 from autodispatch._spec.losses import LOSSES
 from autodispatch._spec.objective import Objective
@@ -93,6 +94,14 @@ class Layout:
         )
         return Layout(rows, n_out, objective, weight, shape, spread, tuple(extents))
 
+    def some_rows(self) -> int:
+        """How many rows there are, for a call that cannot do with none."""
+        if not self.rows.count:
+            raise ValueError(
+                f"x has no rows (its rows have shape {self.rows.shape}); pass some data"
+            )
+        return self.rows.count
+
     def operands(self, x: Array, y: Array, weight: Array, penalty: Penalty | None) -> list[Array]:
         """In the order of `Data`. A host `y` or `weight` goes to the GPU that `x` is on."""
         if weight is not None:
@@ -108,6 +117,18 @@ class Layout:
         if not all(type(array) is np.ndarray for array in arrays):
             arrays = [places.move(array, places.place_of(x)) for array in arrays]
         return arrays if penalty is None else [*arrays, penalty._operand]
+
+    def as_arguments(self, operands: list[Array], penalty: Penalty | None) -> list[Any] | None:
+        """(per_member, x, y, weight, loss, penalty) for a shortcut, if one can take them as given.
+
+        It would not check labels, but a bad one makes the loss NaN.
+        """
+        objective, given = self.objective, self.given_weight_shape
+        if self.spread_weight_shape != self.weight_shape or (objective.penalised and not penalty):
+            return None
+        weight = None if given is None else Like(given, operands[0].dtype)
+        carried = penalty and Carrying(penalty, penalty._operand)
+        return [bool(self.rows.members), *operands[:2], weight, objective.loss, carried]
 
     def _labels(self, y: Array, weight: Array) -> Array:
         """Labels on a GPU are not looked at, which would mean waiting: a bad one gives NaN."""

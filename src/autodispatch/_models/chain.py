@@ -22,6 +22,7 @@ from autodispatch._models.monitor import Callback, History
 from autodispatch._models.network import Weights
 from autodispatch._models.optimizers import Optimizer
 from autodispatch._models.penalty import Penalty
+from autodispatch._models.stepping import step
 from autodispatch._models.trainable import Trainable
 from autodispatch._routes.places import Array
 from autodispatch._spec.tasks import Evaluate, Gradient
@@ -132,7 +133,7 @@ class Chain(Trainable):
         penalty: Penalty | None = None,
     ) -> Any:
         """One fused update on this batch. Returns the loss before it."""
-        return training.step(self, *self._bind(x, y, loss, weight, penalty, False), optimizer)
+        return step(self, optimizer, False, x, y, weight, loss, penalty)
 
     def fit(
         self,

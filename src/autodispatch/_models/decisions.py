@@ -37,10 +37,17 @@ class Decisions(Cache):
         super().clear()
         self.shortcuts.clear()
 
-    def offer(self, prepared: Prepared, arguments: Sequence[Any], results: Sequence[Any]) -> None:
+    def offer(
+        self,
+        prepared: Prepared,
+        arguments: Sequence[Any],
+        results: Sequence[Any],
+        names: Sequence[str] = (),
+    ) -> None:
         """Let later calls like this one, which has just run, skip Python.
 
-        Arrays stand for any of their shape and dtype; `float` for a loss.
+        Arrays stand for any of their shape and dtype; `float` for a loss. `names` are those
+        of the operands in the order that they come here, if that is not the program's.
         """
         doors, described = prepared.doors, [*map(_describe, arguments)]
         key = tuple(each if isinstance(each, Like) else id(_owner(each)) for each in described)
@@ -50,7 +57,11 @@ class Decisions(Cache):
             doors[key] = None
             return
         if (door := doors.get(key)) is None:
-            door = doors[key] = table(prepared.call.direct, described, [*map(_describe, results)])
+            own = [operand.name for operand in prepared.call.problem.task.program.operands]
+            positions = [own.index(name) for name in names or own if name in own]
+            door = doors[key] = table(
+                prepared.call.direct, described, [*map(_describe, results)], positions
+            )
         if door is not None:
             self.shortcuts.open(door)
 

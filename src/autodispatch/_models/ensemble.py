@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from autodispatch._errors import DivergenceError
-from autodispatch._models import sharing, training
+from autodispatch._models import sharing
 from autodispatch._models.chain import Chain, rebuild
 from autodispatch._models.lbfgs import LBFGS
 from autodispatch._models.memberwise import fit_in_turn
@@ -15,6 +15,7 @@ from autodispatch._models.monitor import Callback, History
 from autodispatch._models.optimizers import Optimizer
 from autodispatch._models.penalty import Penalty
 from autodispatch._models.recipe import Data, Recipe
+from autodispatch._models.stepping import step
 from autodispatch._models.trainable import Trainable
 from autodispatch._routes.places import Array
 from autodispatch._spec.tasks import Evaluate, Gradient
@@ -118,7 +119,7 @@ class Ensemble(Trainable):
         per_member: bool = False,
     ) -> Array:
         """The loss of a member that has diverged is NaN."""
-        return training.step(self, *self._bind(x, y, loss, weight, penalty, per_member), optimizer)
+        return step(self, optimizer, bool(per_member), x, y, weight, loss, penalty)
 
     def fit(
         self,

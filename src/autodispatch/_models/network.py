@@ -18,7 +18,8 @@ from autodispatch._models.decisions import Prepared, decisions_for
 from autodispatch._models.layers import Layers
 from autodispatch._models.penalty import Penalty
 from autodispatch._routes import places
-from autodispatch._routes.cpu.shortcuts import Carrying, Like
+from autodispatch._routes.cpu.abi import SlotKind
+from autodispatch._routes.cpu.shortcuts import Like
 from autodispatch._routes.places import Array, Place
 from autodispatch._routes.protocol import Route
 from autodispatch._spec.problem import Problem
@@ -181,10 +182,19 @@ class Network:
         """The results, if a call like this has lately run on a kernel; otherwise None."""
         return self._shortcuts.enter(op, current_settings(), self._weights.host, *arguments)
 
-    def _offer(self, prepared: Prepared, op: object, arguments: list[Any], *results: Any) -> None:
+    def _offer(
+        self,
+        prepared: Prepared,
+        op: object,
+        arguments: list[Any],
+        *results: Any,
+        names: Sequence[str] = (),
+    ) -> None:
         """Make `_shortcut(op, *arguments)` give such results. Its arrays are the operands."""
         weights = Like((*self._members, self._n_weights), self._dtype)
-        self._prepared.offer(prepared, [op, current_settings(), weights, *arguments], results)
+        self._prepared.offer(
+            prepared, [op, current_settings(), weights, *arguments], results, names
+        )
 
     def _forward(self, x: Any, out: Any, per_member: bool) -> Array:
         array = checks.floats(x, self._dtype, "x")
@@ -197,7 +207,9 @@ class Network:
             self._offer(prepared, per_member, [array, None], y)
             return y
         prepared.call(self._weights, array, checks.out_array(out, prepared.shape, array, x))
-        self._offer(prepared, per_member, [array, Like(prepared.shape, self._dtype, True)], None)
+        self._offer(
+            prepared, per_member, [array, Like(prepared.shape, self._dtype, SlotKind.OUT)], None
+        )
         return out
 
     def _jacobian(self, x: Any, per_member: bool) -> Array:
@@ -274,16 +286,10 @@ class Network:
         value = places.result(self._members, checks.FLOAT64, place)
         rest = [places.result(self._params_shape, self._dtype, place)] if task is Gradient else []
         prepared.call(self._weights, *operands, value, *rest)
-
-        objective, given = layout.objective, layout.given_weight_shape
-        knows_penalty = penalty is not None or not objective.penalised
-        # A bad label makes the loss NaN, and a shortcut hands a NaN float back to Python.
-        checks_labels = not (objective.labels and self._members)
-        if knows_penalty and checks_labels and layout.spread_weight_shape == layout.weight_shape:
-            weight = None if given is None else Like(given, self._dtype)
-            carried = penalty and Carrying(penalty, penalty._operand)
-            arguments = [bool(layout.rows.members), *operands[:2], weight, objective.loss, carried]
-            self._offer(prepared, task, arguments, value if self._members else float, *rest)
+        # A shortcut hands a NaN back to Python only if it is a float.
+        hides_bad_labels = layout.objective.labels and self._members
+        if not hides_bad_labels and (batch := layout.as_arguments(operands, penalty)):
+            self._offer(prepared, task, batch, value if self._members else float, *rest)
         return self._as_loss(value), *rest
 
     def _evaluate(

@@ -33,6 +33,12 @@ class State(NamedTuple):
     moments: Resident
     steps: Array
 
+    def clock(self) -> Array:
+        """A new `clock` operand, in which every member is running."""
+        clock = np.zeros((len(self.steps), 2), checks.INT64)
+        clock[:, STEPS] = self.steps
+        return clock
+
 
 def ownership(model: Network | Parameters) -> tuple[Callable[[], object], object]:
     """How an optimizer remembers its model, without keeping it alive."""
@@ -89,8 +95,7 @@ class Optimizer(Tunable):
         serves = model._signature
         if self._state is None:
             if self._blank is None or self._blank.serves != serves:
-                *members, n_params = model._params_shape
-                shape = math.prod(members), RULES[self._rule].n_moments * n_params
+                shape = self._moments_shape(model)
                 moments = Resident(np.zeros(shape, model._dtype))
                 self._blank = State(serves, moments, np.zeros(shape[0], checks.INT64))
             return self._blank
@@ -100,6 +105,10 @@ class Optimizer(Tunable):
                 f"make a new one for this model"
             )
         return self._state
+
+    def _moments_shape(self, model: Network | Parameters) -> tuple[int, int]:
+        *members, n_params = model._params_shape
+        return math.prod(members), RULES[self._rule].n_moments * n_params
 
     def _settings(self, members: tuple[int, ...]) -> Array:
         n_members = math.prod(members)
@@ -136,8 +145,7 @@ class Optimizer(Tunable):
             # The pair trade places after each step, so a second step would overwrite the first.
             first = array if n_steps == 1 else places.copy(array, place)
             pairs += [first, places.buffer(array.shape, array.dtype, place)]
-        clock = np.zeros((len(state.steps), 2), checks.INT64)
-        clock[:, STEPS] = state.steps
+        clock = state.clock()
         if stopped is not None:
             clock[stopped, STATUS] = STOPPED
         if model._diverged:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from autodispatch._dispatch.settings import untraced
-from autodispatch._models import checks, training
+from autodispatch._models import checks
 from autodispatch._models.batch import Layout, Shape
 from autodispatch._models.network import Network
 from autodispatch._models.optimizers import Adam, Optimizer, check_optimizer
 from autodispatch._models.penalty import Penalty
+from autodispatch._models.stepping import step
 from autodispatch._routes.places import Array
 from autodispatch._spec.losses import LOSSES
 from autodispatch._spec.tasks import Gradient
@@ -67,11 +68,11 @@ class Trainable(Network):
                 else:
                     labels = [np.zeros(rows, int)] if categorical and np.ndim(weight) < 2 else []
                     for target in [y, *labels]:
-                        bound = self._bind(x, target, loss, weight, penalty, False)
+                        arguments = False, x, target, weight, loss, penalty
                         if op == "grad":
-                            self._objective(Gradient, *bound, penalty)
+                            self._evaluate(Gradient, *arguments)
                         else:
-                            training.step(self.copy(), *bound, rule._without_state())
+                            step(self.copy(), rule._without_state(), *arguments)
 
     def save(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
         """Write the model, and an optimizer's state if given, to a safetensors file."""

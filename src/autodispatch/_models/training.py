@@ -1,4 +1,4 @@
-"""`step` and `fit`: the one Python loop above every back end's compiled one."""
+"""`fit`: the one Python loop above every back end's compiled one."""
 
 import secrets
 import time
@@ -31,37 +31,6 @@ _SECONDS_PER_ADVANCE = 0.1
 _ROWS_PER_WINDOW = 1 << 18
 
 
-def step(model: Network, layout: Layout, operands: list[Array], optimizer: Any) -> Any:
-    """One update on the whole batch. Returns the loss before it."""
-    optimizer, place = check_optimizer(optimizer), places.place_of(operands[0])
-    key = optimizer._rule, layout, place, current_settings()
-    if (call := model._prepared.get(key)) is None:
-        task = Step(model._structure, layout.objective, optimizer._rule)
-        problem = Problem(task, _n_rows(layout), prod(model._members), extents=layout.extents)
-        call = model._prepared.keep(key, Call(problem, place))
-
-    def job(route: Route, at: Place) -> Array:
-        losses = np.zeros(model._members)
-        data = operands if at is not None or place is None else _moved(operands, None)
-        gradient = places.buffer(model._params_shape, model._dtype, at)
-        optimizer._advance(model, call.plan(route), at, [gradient, losses, *data, 0, 1])
-        return losses
-
-    with model._writer:
-        losses = call.run(job, [model._weights, optimizer._bind(model).moments], writes=True)
-    return model._as_loss(losses if place is None else places.deliver(losses, place))
-
-
-def _n_rows(layout: Layout) -> int:
-    if not layout.rows.count:
-        raise ValueError(f"x has no rows (its rows have shape {layout.rows.shape}); pass some data")
-    return layout.rows.count
-
-
-def _moved(arrays: list[Array], place: Place) -> list[Array]:
-    return [places.move(array, place) for array in arrays]
-
-
 def fit(
     model: Network,
     layout: Layout,
@@ -78,7 +47,7 @@ def fit(
     progress: bool | None,
     loop: "Callable[..., Epochs] | None" = None,
 ) -> History:
-    n_rows = _n_rows(layout)
+    n_rows = layout.some_rows()
     layout.refuse_non_finite(operands)
     validate = None if validation is None else _validator(model, *validation)
     with model._writer, Monitor(model, epochs, callback, progress, validate, patience) as monitor:
@@ -112,7 +81,7 @@ def _shuffle_seed(seed: int | None) -> int:
 
 
 def _validator(model: Network, layout: Layout, operands: list[Array]) -> Callable[[], Array]:
-    _n_rows(layout)
+    layout.some_rows()
     layout.refuse_non_finite(operands, "validation ")
 
     def validate() -> Array:
@@ -184,7 +153,7 @@ class Epochs:
         model, monitor, call = self.model, self.monitor, self.call
         plan = call.plan(route)
         gradient = places.buffer(model._params_shape, model._dtype, place)
-        data = _moved(self.operands, place)
+        data = [places.move(array, place) for array in self.operands]
         if self.seed is not None:
             data.append(places.buffer((self.window, self.n_rows), checks.INT64, place))
         # The clock sets only how often Python looks in. No result depends on that.

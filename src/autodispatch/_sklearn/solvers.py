@@ -28,6 +28,7 @@ class Solver(Optimizer):
 
     @property
     def learning_rate(self) -> float:
+        """As scikit-learn's optimizers name it."""
         return float(self.lr)
 
     @property

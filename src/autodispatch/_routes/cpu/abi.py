@@ -16,18 +16,17 @@ class Header(IntEnum):
     KERNEL = 0
     FORK = 1
     POOL = 2
-    N_ARGUMENTS = 3
-    N_OPERANDS = 4
-    RELEASES_GIL = 5
-    CANCELLED = 6
-    ROWS = 7
-    MEMBERS = 8
-    MEMBER_THREADS = 9
-    SLABS = 10
-    SLAB_THREADS = 11
+    N_OPERANDS = 3
+    RELEASES_GIL = 4
+    CANCELLED = 5
+    ROWS = 6
+    MEMBERS = 7
+    MEMBER_THREADS = 8
+    SLABS = 9
+    SLAB_THREADS = 10
     #: Workspace for each of the MEMBER_THREADS: SLABS of sums, then SLAB_THREADS of scratch.
-    WORKSPACE_BYTES = 12
-    OPERANDS = 13
+    WORKSPACE_BYTES = 11
+    OPERANDS = 12
 
 
 class OperandWord(IntEnum):
@@ -83,9 +82,10 @@ class Door(IntEnum):
     PLAN = 0
     ARRAY_TYPE = 1
     NEW_ARRAY = 2
-    N_ARGUMENTS = 3
-    N_RESULTS = 4
-    SLOTS = 5
+    BYTE_DTYPE = 3
+    N_ARGUMENTS = 4
+    N_RESULTS = 5
+    SLOTS = 6
 
 
 class Slot(IntEnum):
@@ -94,9 +94,11 @@ class Slot(IntEnum):
     OBJECT = 1
     #: An operand that comes with the object, or 0.
     CARRIED = 2
-    N_BYTES = 3
-    N_AXES = 4
-    SHAPE = 5
+    #: Which of the plan's operands the array, the float or what is carried is.
+    POSITION = 3
+    N_BYTES = 4
+    N_AXES = 5
+    SHAPE = 6
     SIZE = SHAPE + MOST_AXES
 
 
@@ -105,6 +107,7 @@ class SlotKind(IntEnum):
     ARRAY = 1
     OUT = 2
     FLOAT = 3
+    ALIGNED = 4
 
 
 class ArrayWord(IntEnum):
@@ -113,6 +116,7 @@ class ArrayWord(IntEnum):
     DATA = object.__basicsize__ // 8
     N_AXES = DATA + 1
     SHAPE = DATA + 2
+    BASE = DATA + 4
     DTYPE = DATA + 5
     FLAGS = DATA + 6
 

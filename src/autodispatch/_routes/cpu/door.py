@@ -4,17 +4,20 @@ In Python those checks and allocations cost several times what a small kernel do
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from autodispatch._routes.cpu.abi import (
+    CACHE_LINE,
     MOST_OPERANDS,
     ArrayFlag,
     ArrayWord,
     Door,
+    Header,
     Slot,
     SlotKind,
 )
-from autodispatch._routes.cpu.code import ADDRESS, BIT, I32, WORD, Code, Int, Pointer, Value
+from autodispatch._routes.cpu.code import ADDRESS, BIT, I32, WORD, Code, Index, Int, Pointer, Value
 from autodispatch._routes.cpu.simd import TYPES
 
 _TYPE = ArrayWord.DATA - 1
@@ -43,8 +46,7 @@ def define_enter(module: Any, name: str, launch: Code) -> None:
             result = code.call(go_through, door, args, none)
             code.call("Py_DecRef", table)
             code.builder.ret(result)
-    code.call("Py_IncRef", none)
-    code.builder.ret(none.value)
+    code.builder.ret(_new_reference(none).value)
 
 
 def _object(code: Code, function: str | Pointer | Code, *arguments: Any) -> Pointer:
@@ -100,25 +102,11 @@ def _require_apart(
 
 
 def _define_go_through(module: Any, launch: Code) -> Code:
-    """The plan's operands are the arrays among the arguments, and then those among the results."""
+    """go_through(door, args, none) -> the results, or `none`, or null after an exception."""
     code = Code(module, "go_through", [ADDRESS, ADDRESS, ADDRESS], ADDRESS)
     door, args, none = code.arguments
     n_args, n_results = door[Door.N_ARGUMENTS], door[Door.N_RESULTS]
-    operands, count = code.stack(WORD, MOST_OPERANDS), code.stack(WORD)
-    count[0] = 0
-
-    def add_operand(array: Pointer) -> None:
-        operands[count[0]] = array
-        count[0] += 1
-
-    with code.each(0, n_args) as i:
-        slot = _slot(door, i)
-        with code.when(slot[Slot.KIND].differs(SlotKind.SAME)):
-            add_operand(args.follow(i))
-        with code.when(slot[Slot.CARRIED].differs(0)):
-            add_operand(slot.follow(Slot.CARRIED))
-
-    results = _object(code, "PyTuple_New", n_results)
+    operands, results = code.stack(WORD, MOST_OPERANDS), _object(code, "PyTuple_New", n_results)
 
     def check(made: Pointer) -> Pointer:
         with code.when(made.address.equals(0)):
@@ -130,34 +118,76 @@ def _define_go_through(module: Any, launch: Code) -> Code:
         code.call("PyTuple_SetItem", results, index, result, result=I32)
 
     check(results)
+    with code.each(0, n_args) as i:
+        slot = _slot(door, i)
+        with code.when(slot[Slot.KIND].differs(SlotKind.SAME)):
+            operands[slot[Slot.POSITION]] = args.follow(i)
+        with code.when(slot[Slot.CARRIED].differs(0)):
+            operands[slot[Slot.POSITION]] = slot.follow(Slot.CARRIED)
+
     # The launcher reads only an array's data pointer, so a number needs no more of one than that.
     number, holder = code.stack(TYPES["float64"]), code.stack(WORD, ArrayWord.DATA + 1)
-    holder[ArrayWord.DATA] = number
+    holder[ArrayWord.DATA], number.of(WORD)[0] = number, 0
     with code.each(0, n_results) as i:
         slot = _slot(door, n_args + i)
-        kind, made_of = slot[Slot.KIND], slot.follow(Slot.OBJECT)
-        code.call("Py_IncRef", made_of)  # The tuple, or the new array, takes this reference.
-        with code.when(kind.differs(SlotKind.ARRAY)):
-            keep(i, made_of)
+        kind, position = slot[Slot.KIND], slot[Slot.POSITION]
+        with code.when(kind.equals(SlotKind.SAME)):
+            keep(i, _new_reference(slot.follow(Slot.OBJECT)))
         with code.when(kind.equals(SlotKind.FLOAT)):
-            add_operand(holder)
+            operands[position] = holder
         with code.when(kind.equals(SlotKind.ARRAY)):
-            n_axes, null = code.builder.trunc(slot[Slot.N_AXES].value, I32), ADDRESS(None)
-            arguments = door.follow(Door.ARRAY_TYPE), made_of, n_axes, slot + Slot.SHAPE
-            new = door.follow(Door.NEW_ARRAY)
-            array = check(_object(code, new, *arguments, null, null, I32(0), null))
-            keep(i, array)
-            add_operand(array)
+            keep(i, array := check(_array_like(door, slot)))
+            operands[position] = array
+        with code.when(kind.equals(SlotKind.ALIGNED)):
+            operands[position] = _aligned_like(door, slot, check, partial(keep, i))
 
-    code.call("Py_DecRef", check(_object(code, launch, door.follow(Door.PLAN), operands, count[0])))
+    plan = door.follow(Door.PLAN)
+    n_operands = plan.follow(ArrayWord.DATA)[Header.N_OPERANDS]
+    code.call("Py_DecRef", check(_object(code, launch, plan, operands, n_operands)))
+    with code.when(code.builder.fcmp_unordered("uno", number.load(), number.load())):
+        code.call("Py_DecRef", results)
+        code.builder.ret(_new_reference(none).value)
     with (
         code.each(0, n_results) as i,
         code.when(_slot(door, n_args + i)[Slot.KIND].equals(SlotKind.FLOAT)),
     ):
-        with code.when(code.builder.fcmp_unordered("uno", number.load(), number.load())):
-            code.call("Py_DecRef", results)
-            code.call("Py_IncRef", none)
-            code.builder.ret(none.value)
         keep(i, check(_object(code, "PyFloat_FromDouble", number.load())))
     code.builder.ret(results.value)
     return code
+
+
+def _new_reference(thing: Pointer) -> Pointer:
+    thing.code.call("Py_IncRef", thing)
+    return thing
+
+
+def _new_array(
+    door: Pointer, dtype: Pointer, n_axes: Int, shape: Pointer, data: Index = 0
+) -> Pointer:
+    """An array with memory of its own, or else a writable one on `data`."""
+    code, null = door.code, ADDRESS(None)
+    flags = I32(0 if isinstance(data, int) else _PLAIN | ArrayFlag.WRITEABLE)
+    kind = door.follow(Door.ARRAY_TYPE), _new_reference(dtype)
+    layout = code.builder.trunc(n_axes.value, I32), shape, null, code.integer(data).pointer(), flags
+    return _object(code, door.follow(Door.NEW_ARRAY), *kind, *layout, null)
+
+
+def _array_like(door: Pointer, slot: Pointer, data: Index = 0) -> Pointer:
+    return _new_array(door, slot.follow(Slot.OBJECT), slot[Slot.N_AXES], slot + Slot.SHAPE, data)
+
+
+def _aligned_like(
+    door: Pointer,
+    slot: Pointer,
+    check: Callable[[Pointer], Pointer],
+    keep: Callable[[Pointer], None],
+) -> Pointer:
+    """As `places.buffer`: a view that starts on a cache line, of bytes that it keeps alive."""
+    code, length = door.code, door.code.stack(WORD)
+    length[0] = slot[Slot.N_BYTES] + CACHE_LINE
+    raw = check(_new_array(door, door.follow(Door.BYTE_DTYPE), code.integer(1), length))
+    keep(raw)  # So that it is freed if the view cannot be made.
+    view = check(_array_like(door, slot, (raw[ArrayWord.DATA] + (CACHE_LINE - 1)) & -CACHE_LINE))
+    view[ArrayWord.BASE] = _new_reference(raw)
+    keep(view)
+    return view

@@ -176,18 +176,19 @@ class NativeWriter:
     def _define_launch(self) -> Code:
         """launch(header, args, n_args): a built-in Python function, by the METH_FASTCALL protocol.
 
-        It trusts its arguments, which were checked when the plan was made for their shapes.
+        They are the operands, and then either the range of iterations or, for just one, nothing.
+        It trusts them, as they were checked when the plan was made for their shapes.
         """
         code = self._function("launch", [ADDRESS, ADDRESS, WORD], ADDRESS)
         builder, null = code.builder, ir.Constant(ADDRESS, None)
         plan, args, n_args = code.arguments
         header = plan.follow(ArrayWord.DATA)
-        with code.when(n_args.differs(header[Header.N_ARGUMENTS])):
+        n_operands = header[Header.N_OPERANDS]
+        with code.when(builder.and_(n_args.differs(n_operands), n_args.differs(n_operands + 2))):
             code.call("PyErr_BadArgument", result=I32)
             builder.ret(null)
         frame = code.stack(WORD, Frame.OPERANDS + MOST_OPERANDS)
         frame[Frame.HEADER], frame[Frame.FIRST], frame[Frame.STOP] = header, 0, 1
-        n_operands = header[Header.N_OPERANDS]
         with code.each(0, n_operands) as i:
             frame[i + Frame.OPERANDS] = args.follow(i)[ArrayWord.DATA]
         with code.each(n_operands, n_args) as i:

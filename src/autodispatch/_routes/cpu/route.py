@@ -45,7 +45,6 @@ class NumbaRoute:
         program, plan = problem.task.program, self._schedule(problem, machine)
         launches = problem.steps if program.repeats else 1
         fixed = {
-            Header.N_ARGUMENTS: len(program.operands) + 2 * program.repeats,
             Header.N_OPERANDS: len(program.operands),
             Header.RELEASES_GIL: launches * plan.seconds > _RELEASE_GIL_FROM,
             Header.ROWS: problem.rows,

@@ -1,6 +1,6 @@
 """Lets a call that repeats a recent one go straight to its kernel, with no checks in Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,14 +11,18 @@ from autodispatch._routes.protocol import Plan
 
 #: A loop may go round this many kinds of call, and find each of them open.
 _MOST_DOORS = 8
+_BYTE = np.dtype(np.uint8)
 
 
 class Like(NamedTuple):
-    """Any plain C-contiguous array of this shape and dtype. One that is `written` overlaps none."""
+    """Any plain C-contiguous array of this shape and dtype.
+
+    An argument of the kind OUT overlaps no other. A result of the kind ALIGNED is a buffer of ours.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    written: bool = False
+    kind: SlotKind = SlotKind.ARRAY
 
 
 class Carrying(NamedTuple):
@@ -29,12 +33,15 @@ class Carrying(NamedTuple):
 
 
 def table(
-    plan: Plan | None, arguments: Sequence[object], results: Sequence[object]
+    plan: Plan | None,
+    arguments: Sequence[object],
+    results: Sequence[object],
+    positions: Iterable[int],
 ) -> Words | None:
     """Describe a call of `plan`, if that is a bare kernel.
 
-    An argument is a `Like` or `Carrying`, the plan's next operand, or else must be that object.
-    A result is a `Like` or `float`, which are its remaining operands, or else is that object.
+    An argument is an operand if it is a `Like` or `Carrying`, and a result if it is a `Like` or
+    `float`. Any other is that very object. The operands have these `positions` among the plan's.
     """
     header = getattr(plan, "__self__", None)
     items = [*arguments, *results]
@@ -46,22 +53,19 @@ def table(
 
     words = np.zeros(Door.SLOTS + len(items) * Slot.SIZE, np.int64).view(Words)
     words.keeps = header, items
-    words[: Door.SLOTS] = (
-        id(header),
-        id(np.ndarray),
-        runtime().new_array,
-        len(arguments),
-        len(results),
-    )
+    makers = id(np.ndarray), runtime().new_array, id(_BYTE)
+    words[: Door.SLOTS] = id(header), *makers, len(arguments), len(results)
+    position = iter(positions)
     for item, slot in zip(items, words[Door.SLOTS :].reshape(-1, Slot.SIZE), strict=True):
         if isinstance(item, Like):
-            kind = SlotKind.OUT if item.written else SlotKind.ARRAY
-            n_bytes = prod(item.shape) * item.dtype.itemsize
-            fields = [kind, id(item.dtype), 0, n_bytes, len(item.shape), *item.shape]
+            sizes = prod(item.shape) * item.dtype.itemsize, len(item.shape), *item.shape
+            fields = [item.kind, id(item.dtype), 0, next(position), *sizes]
         elif isinstance(item, Carrying):
-            fields = [SlotKind.SAME, id(item.owner), id(item.operand)]
+            fields = [SlotKind.SAME, id(item.owner), id(item.operand), next(position)]
+        elif item is float:
+            fields = [SlotKind.FLOAT, 0, 0, next(position)]
         else:
-            fields = [SlotKind.FLOAT if item is float else SlotKind.SAME, id(item)]
+            fields = [SlotKind.SAME, id(item)]
         slot[: len(fields)] = fields
     return words
 

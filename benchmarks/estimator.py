@@ -2,7 +2,7 @@
 
 import time
 
-from race import show
+from race import show, wait_until_idle
 from sklearn import neural_network
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
@@ -12,7 +12,7 @@ from autodispatch.sklearn import MLPClassifier
 CONTENDERS = {"autodispatch": MLPClassifier, "scikit-learn": neural_network.MLPClassifier}
 
 
-def measure(repeats=5):
+def measure(repeats=8):
     """For each, seconds per epoch of a whole `fit` (the best of `repeats`) and held-out accuracy.
 
     The two take turns, so that a slow spell of the machine falls on both. An untimed first round
@@ -23,6 +23,7 @@ def measure(repeats=5):
     models = {}
     for _ in range(1 + repeats):
         for name, kind in CONTENDERS.items():
+            wait_until_idle()
             began = time.perf_counter()
             model = models[name] = kind(random_state=0).fit(x, y)
             times[name].append((time.perf_counter() - began) / model.n_iter_)

@@ -3,8 +3,8 @@
 import ctypes
 
 from autodispatch._routes.cpu import compiler
-from autodispatch._routes.cpu.code import ADDRESS, Code
-from autodispatch._routes.cpu.simd import TYPES, Simd
+from autodispatch._routes.cpu.codegen.code import ADDRESS, Code
+from autodispatch._routes.cpu.codegen.simd import TYPES, Simd
 from autodispatch._routes.machine import target
 
 SUMS, TRIPS = target().vectors.n_registers - 4, 20_000

@@ -33,7 +33,7 @@ def draw(rng, index):
     )
 
 
-def sweep(n_shapes=40, seed=0):
+def sweep(n_shapes=100, seed=0):
     rng, ratios, shares = np.random.default_rng(seed), [], []
     for index in range(n_shapes):
         job = draw(rng, index)

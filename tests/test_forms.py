@@ -118,3 +118,10 @@ def test_rows_of_an_ode_keep_their_own_steps(form):
 def test_the_form_that_fills_the_lanes_is_chosen(widths, rows, expected):
     problem = standard_problem("grad", Structure.mlp(widths, "relu", "float32"), rows)
     assert schedule.schedule(problem, Machine(Vectors(64, 32), 1), 1).geometry.body.form is expected
+
+
+@pytest.mark.parametrize("rows", [200, 30_000])
+def test_threads_are_few_enough_for_their_scratch_to_fit_the_workspace(rows):
+    problem = standard_problem("forward", Structure.mlp([1000] * 3, "relu", "float32"), rows)
+    plan = schedule.schedule(problem, Machine(Vectors(64, 32), 64, None, 20 << 20), 64)
+    assert plan.slab_threads > 1 and plan.workspace_bytes <= 20 << 20

@@ -180,3 +180,15 @@ print(threading.active_count())
 """
     n_threads = int(finish(start(code))[0])
     assert n_threads == 1 if bound else min(2, usable_cores()) <= n_threads <= usable_cores()
+
+
+def test_the_key_of_a_kernel_covers_the_source_of_every_module_that_generates_it():
+    code = """
+import sys, pathlib, autodispatch._routes.cpu.compiler as compiler
+before = set(sys.modules)
+import autodispatch._routes.cpu.codegen.kernel, autodispatch._routes.cpu.codegen.launcher
+loaded = [sys.modules[name] for name in set(sys.modules) - before if "autodispatch" in name]
+folders = {pathlib.Path(module.__file__).parent for module in loaded}
+print(bool(folders), folders <= {compiler._PACKAGE / name for name in compiler._GENERATORS})
+"""
+    assert finish(start(code))[0] == "True True"

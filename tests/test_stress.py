@@ -17,7 +17,7 @@ from test_kernels import finish, start
 from test_training import PENALTY, data, network
 
 import autodispatch as ad
-from autodispatch._routes.cpu.native import _STACK_BYTES
+from autodispatch._routes.cpu.codegen.launcher import _STACK_BYTES
 
 
 def test_four_threads_get_the_serial_results(route):

@@ -59,9 +59,8 @@ class Decisions(Cache):
         if (door := doors.get(key)) is None:
             own = [operand.name for operand in prepared.call.problem.task.program.operands]
             positions = [own.index(name) for name in names or own if name in own]
-            door = doors[key] = table(
-                prepared.call.direct, described, [*map(_describe, results)], positions
-            )
+            results = [*map(_describe, results)]
+            door = doors[key] = table(prepared.call.direct, described, results, positions)
         if door is not None:
             self.shortcuts.open(door)
 

@@ -192,9 +192,8 @@ class Network:
     ) -> None:
         """Make `_shortcut(op, *arguments)` give such results. Its arrays are the operands."""
         weights = Like((*self._members, self._n_weights), self._dtype)
-        self._prepared.offer(
-            prepared, [op, current_settings(), weights, *arguments], results, names
-        )
+        arguments = [op, current_settings(), weights, *arguments]
+        self._prepared.offer(prepared, arguments, results, names)
 
     def _forward(self, x: Any, out: Any, per_member: bool) -> Array:
         array = checks.floats(x, self._dtype, "x")
@@ -207,9 +206,8 @@ class Network:
             self._offer(prepared, per_member, [array, None], y)
             return y
         prepared.call(self._weights, array, checks.out_array(out, prepared.shape, array, x))
-        self._offer(
-            prepared, per_member, [array, Like(prepared.shape, self._dtype, SlotKind.OUT)], None
-        )
+        written = Like(prepared.shape, self._dtype, SlotKind.OUT)
+        self._offer(prepared, per_member, [array, written], None)
         return out
 
     def _jacobian(self, x: Any, per_member: bool) -> Array:
@@ -302,9 +300,9 @@ class Network:
         loss: Any,
         penalty: Penalty | None,
     ) -> tuple[Any, ...]:
-        return self._shortcut(task, per_member, x, y, weight, loss, penalty) or self._objective(
-            task, *self._bind(x, y, loss, weight, penalty, per_member), penalty
-        )
+        if done := self._shortcut(task, per_member, x, y, weight, loss, penalty):
+            return done
+        return self._objective(task, *self._bind(x, y, loss, weight, penalty, per_member), penalty)
 
     def _as_loss(self, value: Array) -> Any:
         return float(value) if type(value) is np.ndarray and not self._members else value

@@ -76,9 +76,8 @@ class Shooting:
             weight_shape = weight.shape
         key = Compare, shape, str(goal.loss), weight_shape, penalty and penalty._penalised
         if (layout := net._prepared.get(key)) is None:
-            layout = Layout.of(
-                Rows((), shape[:-1]), shape[-1], shape, weight_shape, goal.loss, penalty
-            )
+            rows = Rows((), shape[:-1])
+            layout = Layout.of(rows, shape[-1], shape, weight_shape, goal.loss, penalty)
             net._prepared.keep(key, layout)
         return layout, layout.operands(observed, observed, weight, penalty)
 

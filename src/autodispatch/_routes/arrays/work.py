@@ -117,9 +117,8 @@ def numpy_work(problem: Problem, machine: Machine, chunk_bytes: int, bytes_per_r
     work["uncached"] = work["arithmetic"] * share_beyond(_CACHED_BYTES, tile_bytes)
     weights = chunks.program.weights
     vector_bytes = 0 if weights is None else 4 * chunks.size * chunks.members * weights.width
-    work["uncached_finish"] = work["finish"] * share_beyond(
-        _CACHED_BYTES, _LIVE_VECTORS * vector_bytes
-    )
+    live_bytes = _LIVE_VECTORS * vector_bytes
+    work["uncached_finish"] = work["finish"] * share_beyond(_CACHED_BYTES, live_bytes)
     for count, counts in ((chunks.n_rows, body), (chunks.n_vectors, finish)):
         for family, n_elements in counts.families.items():
             size = 1 if family in _NOT_VECTORISED else chunks.size

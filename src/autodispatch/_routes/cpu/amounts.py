@@ -101,11 +101,10 @@ class _Counter:
             self._elementwise(per.row, body, "copied")
         # Each statement waits for the last, unless there are other rows to go on with.
         per.finish["statements"], per.unit["statements"] = finish.statements, body.statements
+        count_product = self._across_rows if across_rows else self._across_features
         for transposed, uses in ((False, body.products), (True, body.pullbacks)):
             for matrix, runs in uses:
-                (self._across_rows if across_rows else self._across_features)(
-                    matrix, runs, transposed
-                )
+                count_product(matrix, runs, transposed)
         for matrix, runs in body.accumulations:
             self._accumulation(matrix, runs)
         for matrix in self.layout.packs:

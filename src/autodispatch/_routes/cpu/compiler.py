@@ -24,6 +24,8 @@ from autodispatch._routes.machine import target
 Definer = Callable[[Any, str], None]
 
 _PACKAGE = Path(__file__).parents[2]
+#: The folders whose source decides what is generated.
+_GENERATORS = "_spec", "_routes", "_routes/cpu", "_routes/cpu/codegen"
 lock = threading.RLock()
 
 
@@ -49,7 +51,7 @@ class Library:
 
 def load(description: str, definer: Callable[[], Definer], *sources: Path) -> Library:
     """The library that `description` names. Its generator may have more folders of `sources`."""
-    folders = {_PACKAGE / "_spec", _PACKAGE / "_routes", _PACKAGE / "_routes" / "cpu", *sources}
+    folders = {*(_PACKAGE / name for name in _GENERATORS), *sources}
     versions = llvmlite.__version__, sys.implementation.cache_tag, object.__basicsize__
     facts = description, target(), versions, [_digest(folder) for folder in sorted(folders)]
     key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

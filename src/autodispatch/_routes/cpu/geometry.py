@@ -1,6 +1,6 @@
 """How a kernel lays out its scratch memory. Planning needs this too, and no compiler."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from functools import cached_property, lru_cache
 from typing import Any
@@ -63,10 +63,10 @@ class Scratch:
     block_rows: int
     tiles: dict[Tile, int]
     accumulated: tuple[Matrix, ...]
-    spare: int
-    queues: dict[Matrix, tuple[int, int]]
-    packs: dict[Matrix, int]
     n_bytes: int
+    spare: int = 0
+    packs: dict[Matrix, int] = field(default_factory=dict)
+    queues: dict[Matrix, tuple[int, int]] = field(default_factory=dict)
 
     @cached_property
     def row_unit(self) -> int:
@@ -102,7 +102,7 @@ def _accumulated(block: Block) -> tuple[Matrix, ...]:
     return tuple(dict.fromkeys(s.matrix for s, _ in walk(block) if isinstance(s, Accumulate)))
 
 
-def _across_rows(block: Block, lanes: int, itemsize: int) -> Scratch:
+def _across_rows(block: Block, lanes: int, itemsize: int, form: Form) -> Scratch:
     block_rows = _BLOCK_BYTES // itemsize
     length = _column_length(block_rows)
     tiles, end = pack(block, lambda tile: tile.width * length * ITEMSIZE[tile.dtype])
@@ -118,9 +118,7 @@ def _across_rows(block: Block, lanes: int, itemsize: int) -> Scratch:
         if matrix.n_in * matrix.n_out * itemsize >= _PACK_FROM_BYTES:
             packs[matrix] = n_bytes
             n_bytes += round_up(matrix.n_in * (matrix.n_out + _MOST_OVERLAP) * itemsize, CACHE_LINE)
-    return Scratch(
-        Form.ACROSS_ROWS, lanes, block_rows, tiles, _accumulated(block), end, {}, packs, n_bytes
-    )
+    return Scratch(form, lanes, block_rows, tiles, _accumulated(block), n_bytes, end, packs)
 
 
 def _across_features(block: Block, lanes: int, itemsize: int, form: Form) -> Scratch:
@@ -135,17 +133,8 @@ def _across_features(block: Block, lanes: int, itemsize: int, form: Form) -> Scr
         deltas = end + queue_rows * _padded(matrix.n_in, lanes) * itemsize
         queues[matrix] = end, deltas
         end = deltas + queue_rows * _padded(matrix.n_out, lanes) * itemsize
-    return Scratch(
-        form,
-        lanes,
-        block_rows,
-        tiles,
-        _accumulated(block),
-        end,
-        queues,
-        {},
-        round_up(end, CACHE_LINE),
-    )
+    n_bytes = round_up(end, CACHE_LINE)
+    return Scratch(form, lanes, block_rows, tiles, _accumulated(block), n_bytes, queues=queues)
 
 
 @dataclass(frozen=True)
@@ -178,10 +167,8 @@ def lanes_of(program: Program, vectors: Vectors) -> int:
 @lru_cache(maxsize=512)
 def geometry(program: Program, vectors: Vectors, form: Form) -> Geometry:
     lanes, itemsize = lanes_of(program, vectors), ITEMSIZE[program.dtype]
-    if form is Form.ACROSS_ROWS:
-        body = _across_rows(program.body, lanes, itemsize)
-    else:
-        body = _across_features(program.body, lanes, itemsize, form)
+    lay_out = _across_rows if form is Form.ACROSS_ROWS else _across_features
+    body = lay_out(program.body, lanes, itemsize, form)
     reductions = [len(s.reductions) for s, _ in walk(program.finish) if isinstance(s, Map)]
     totals = round_up(8 * (len(program.totals) + max(reductions, default=0)), CACHE_LINE)
     gradient = 0 if program.gradient is None else program.gradient.width * itemsize

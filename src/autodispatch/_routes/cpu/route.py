@@ -66,7 +66,7 @@ def _kernel(task: Task, form: Form) -> "Library":
     from autodispatch._routes.cpu import compiler
 
     def definer() -> "Definer":
-        from autodispatch._routes.cpu.kernel import define_kernel
+        from autodispatch._routes.cpu.codegen.kernel import define_kernel
 
         layout = geometry(task.program, target().vectors, form)
         return partial(define_kernel, task.program, layout, target())

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -144,9 +144,9 @@ class Runtime:
 
 
 def _definer() -> compiler.Definer:
-    from autodispatch._routes.cpu.native import NativeWriter
+    from autodispatch._routes.cpu.codegen.launcher import define_runtime
 
-    return NativeWriter(target()).define
+    return partial(define_runtime, target())
 
 
 _loaded = cache(Runtime)

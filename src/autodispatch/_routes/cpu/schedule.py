@@ -81,10 +81,10 @@ def _check_size(program: Program) -> None:
 def _in_form(form: Form, problem: Problem, machine: Machine, threads: int) -> Schedule | None:
     program, rows, members = problem.task.program, problem.rows, problem.members
     layout = geometry(program, machine.vectors, form)
-    if layout.body.packs:
-        threads = min(threads, machine.workspace_bytes // layout.scratch_bytes)
-        if not threads:
-            return None
+    room = machine.workspace_bytes // max(1, layout.scratch_bytes)
+    if layout.body.packs and not room:
+        return None
+    threads = max(1, min(threads, room))
     each, steps = estimates(program, machine.vectors, form), 1 if program.repeats else problem.steps
     n_units = max(1, ceil_div(rows, layout.body.row_unit))
     body_seconds = steps * (rows * each.row + n_units * each.unit)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from autodispatch._routes.cpu.code import ADDRESS, BYTE, WORD, Code, Index, Int, Value
-from autodispatch._routes.cpu.products import Strided
-from autodispatch._routes.cpu.simd import Simd, suffix
+from autodispatch._routes.cpu.codegen.code import ADDRESS, BYTE, WORD, Code, Index, Int, Value
+from autodispatch._routes.cpu.codegen.products import Strided
+from autodispatch._routes.cpu.codegen.simd import Simd, suffix
 from autodispatch._routes.cpu.tiling import MOST_COLUMNS
 
 

@@ -6,13 +6,13 @@ Threads share each long pass over the parameters. Its parts are fixed, and are c
 from functools import partial
 
 from autodispatch._routes.cpu.abi import Header
-from autodispatch._routes.cpu.across_features import AcrossFeatures
-from autodispatch._routes.cpu.code import Index, Int, Pointer, Value
-from autodispatch._routes.cpu.context import Context, new_task
-from autodispatch._routes.cpu.emitter import Spot
+from autodispatch._routes.cpu.codegen.across_features import AcrossFeatures
+from autodispatch._routes.cpu.codegen.code import Index, Int, Pointer, Value
+from autodispatch._routes.cpu.codegen.context import Context, new_task
+from autodispatch._routes.cpu.codegen.emitter import Spot
+from autodispatch._routes.cpu.codegen.simd import TYPES
+from autodispatch._routes.cpu.codegen.sweeps import Share, sweep
 from autodispatch._routes.cpu.geometry import is_shared
-from autodispatch._routes.cpu.simd import TYPES
-from autodispatch._routes.cpu.sweeps import Share, sweep
 from autodispatch._spec.expr import Expr
 from autodispatch._spec.program import Map, Operand, Tile
 
@@ -69,10 +69,8 @@ class Finish(AcrossFeatures):
 
         task = new_task(self.code.module, "shared_pass")
         helper, part = Finish(context.within(task)), task.arguments[1]
-        share = Share(part, _n_parts(helper.context))
-        for position, value in enumerate(
-            helper.map_row(statement, 0, helper.constants(statement), share=share)
-        ):
+        share, constants = Share(part, _n_parts(helper.context)), helper.constants(statement)
+        for position, value in enumerate(helper.map_row(statement, 0, constants, share=share)):
             result(helper.context, part, position).store(value)
         task.builder.ret_void()
 
@@ -80,7 +78,6 @@ class Finish(AcrossFeatures):
         for position, reduction in enumerate(statement.reductions):
             first = result(context, 0, position)
             with self.code.each(1, _n_parts(context)) as other:
-                first.store(
-                    self.combine(reduction, first.load(), result(context, other, position).load())
-                )
+                term = result(context, other, position).load()
+                first.store(self.combine(reduction, first.load(), term))
             self.store(reduction.target, Spot(), first.load())

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from autodispatch._routes.cpu.code import BIT, BYTE, Index, Int, Pointer, Value
-from autodispatch._routes.cpu.products import Stream, Strided, outer_tile
-from autodispatch._routes.cpu.simd import Simd
+from autodispatch._routes.cpu.codegen.code import BIT, BYTE, Index, Int, Pointer, Value
+from autodispatch._routes.cpu.codegen.products import Stream, Strided, outer_tile
+from autodispatch._routes.cpu.codegen.simd import Simd
 from autodispatch._routes.cpu.tiling import PANEL, tile_height
 from autodispatch._routes.sizes import ceil_div
 from autodispatch._spec.program import Matrix

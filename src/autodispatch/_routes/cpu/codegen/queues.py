@@ -1,10 +1,10 @@
 """Holds back rows that come a few at a time, so that their gradient is still a matrix product."""
 
-from autodispatch._routes.cpu.code import ADDRESS, BIT, BYTE, WORD, Code, Pointer, Type
+from autodispatch._routes.cpu.codegen.code import ADDRESS, BIT, BYTE, WORD, Code, Pointer, Type
+from autodispatch._routes.cpu.codegen.gradients import Accumulator
+from autodispatch._routes.cpu.codegen.products import Strided
+from autodispatch._routes.cpu.codegen.simd import Simd
 from autodispatch._routes.cpu.geometry import Scratch
-from autodispatch._routes.cpu.gradients import Accumulator
-from autodispatch._routes.cpu.products import Strided
-from autodispatch._routes.cpu.simd import Simd
 from autodispatch._routes.cpu.tiling import is_slender
 from autodispatch._spec.program import Matrix
 

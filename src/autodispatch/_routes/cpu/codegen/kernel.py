@@ -3,14 +3,14 @@
 from typing import Any
 
 from autodispatch._routes.cpu.abi import Frame, Header
-from autodispatch._routes.cpu.across_features import AcrossFeatures
-from autodispatch._routes.cpu.across_rows import AcrossRows
-from autodispatch._routes.cpu.code import BYTE, WORD, Code, Int, Pointer
-from autodispatch._routes.cpu.context import Context, new_task
-from autodispatch._routes.cpu.elementary import Expander
-from autodispatch._routes.cpu.finish import Finish, add_up_slabs
+from autodispatch._routes.cpu.codegen.across_features import AcrossFeatures
+from autodispatch._routes.cpu.codegen.across_rows import AcrossRows
+from autodispatch._routes.cpu.codegen.code import BYTE, WORD, Code, Int, Pointer
+from autodispatch._routes.cpu.codegen.context import Context, new_task
+from autodispatch._routes.cpu.codegen.elementary import Expander
+from autodispatch._routes.cpu.codegen.finish import Finish, add_up_slabs
+from autodispatch._routes.cpu.codegen.printer import Printer
 from autodispatch._routes.cpu.geometry import Form, Geometry
-from autodispatch._routes.cpu.printer import Printer
 from autodispatch._routes.machine import Target
 from autodispatch._spec.program import Program
 

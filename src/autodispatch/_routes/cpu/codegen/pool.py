@@ -1,26 +1,25 @@
-"""The code that all kernels share: the launcher, and the pool of threads behind it."""
+"""The pool of threads, and the floating-point mode that they run in."""
 
 import os
 import sys
 from typing import Any
 
-from llvmlite import ir
-
 from autodispatch._routes.cpu.abi import (
-    CACHE_LINE,
-    MOST_OPERANDS,
-    ArrayWord,
-    Frame,
-    Header,
     Pool,
     Worker,
 )
-from autodispatch._routes.cpu.code import ADDRESS, BYTE, I32, VOID, WORD, Code, Index, Int, Pointer
-from autodispatch._routes.cpu.door import define_enter
+from autodispatch._routes.cpu.codegen.code import (
+    ADDRESS,
+    I32,
+    VOID,
+    WORD,
+    Code,
+    Index,
+    Int,
+    Pointer,
+)
 from autodispatch._routes.machine import Target
 
-#: A call whose workspace fits in this takes it from the stack.
-_STACK_BYTES = 64 << 10
 #: A worker parks after this many spins, 60 to 300 microseconds: enough to bridge a training step.
 #: It never yields instead, which would hand whole time slices to any thread that spins beside it.
 _SPINS_BEFORE_PARKING = 4096
@@ -31,26 +30,21 @@ _CPU_SET_BYTES = 128
 _X86_FLUSH_TO_ZERO, _ARM_FLUSH_TO_ZERO = 0x8040, 1 << 24
 
 
-class NativeWriter:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-
-    def define(self, module: Any, prefix: str) -> None:
-        self.module, self.prefix = module, prefix
+class PoolWriter:
+    def __init__(self, target: Target, module: Any, prefix: str) -> None:
+        self.target, self.module, self.prefix = target, module, prefix
         self.set_mode = self._define_set_mode()
         self.flush_to_zero = self._define_flush_to_zero()
         self.claim = self._define_claim()
         self.fork = self._define_fork()
         self._define_serve()
-        self._define_free_spare()
-        define_enter(module, f"{prefix}enter", self._define_launch())
 
-    def _function(self, name: str, arguments: list[Any], result: Any = VOID) -> Code:
+    def function(self, name: str, arguments: list[Any], result: Any = VOID) -> Code:
         return Code(self.module, self.prefix + name, arguments, result, exported=True)
 
     def _define_set_mode(self) -> Code:
         """set_mode(mode): write the thread's floating-point control register."""
-        code = self._function("set_mode", [WORD])
+        code = self.function("set_mode", [WORD])
         (mode,) = code.arguments
         if self.target.is_x86:
             slot = code.stack(WORD)
@@ -63,7 +57,7 @@ class NativeWriter:
 
     def _define_flush_to_zero(self) -> Code:
         """flush_to_zero() -> the mode before. Denormals can cost a hundred cycles each."""
-        code = self._function("flush_to_zero", [], WORD)
+        code = self.function("flush_to_zero", [], WORD)
         slot = code.stack(WORD)
         slot[0] = 0
         if self.target.is_x86:
@@ -112,7 +106,7 @@ class NativeWriter:
         The caller is thread 0, and waits only for tasks that a worker has begun. If the pool is
         busy it runs them all itself, which changes no result.
         """
-        code = self._function("fork", [ADDRESS, WORD, ADDRESS, ADDRESS, WORD])
+        code = self.function("fork", [ADDRESS, WORD, ADDRESS, ADDRESS, WORD])
         pool, n_threads, task, frame, n_tasks = code.arguments
         with code.when(n_threads > 1), code.when((pool + Pool.BUSY).replace(0, 1)):
             pool[Pool.TASK], pool[Pool.FRAME], pool[Pool.N_TASKS] = task, frame, n_tasks
@@ -142,7 +136,7 @@ class NativeWriter:
 
     def _define_serve(self) -> None:
         """serve(pool, thread): a worker's whole life. Its lock is held whenever it is awake."""
-        code = self._function("serve", [ADDRESS, WORD])
+        code = self.function("serve", [ADDRESS, WORD])
         pool, thread = code.arguments
         worker = pool + Pool.WORKERS + thread * Worker.SIZE
         code.call(self.flush_to_zero)
@@ -167,77 +161,6 @@ class NativeWriter:
                     )
                     n_spins[0] = 0
         code.builder.unreachable()
-
-    def _define_free_spare(self) -> None:
-        code = self._function("free_spare", [ADDRESS])
-        _swap_spare(code.arguments[0], 0)
-        code.builder.ret_void()
-
-    def _define_launch(self) -> Code:
-        """launch(header, args, n_args): a built-in Python function, by the METH_FASTCALL protocol.
-
-        They are the operands, and then either the range of iterations or, for just one, nothing.
-        It trusts them, as they were checked when the plan was made for their shapes.
-        """
-        code = self._function("launch", [ADDRESS, ADDRESS, WORD], ADDRESS)
-        builder, null = code.builder, ir.Constant(ADDRESS, None)
-        plan, args, n_args = code.arguments
-        header = plan.follow(ArrayWord.DATA)
-        n_operands = header[Header.N_OPERANDS]
-        with code.when(builder.and_(n_args.differs(n_operands), n_args.differs(n_operands + 2))):
-            code.call("PyErr_BadArgument", result=I32)
-            builder.ret(null)
-        frame = code.stack(WORD, Frame.OPERANDS + MOST_OPERANDS)
-        frame[Frame.HEADER], frame[Frame.FIRST], frame[Frame.STOP] = header, 0, 1
-        with code.each(0, n_operands) as i:
-            frame[i + Frame.OPERANDS] = args.follow(i)[ArrayWord.DATA]
-        with code.each(n_operands, n_args) as i:
-            number = code.call("PyLong_AsLongLong", args.follow(i), result=WORD)
-            frame[i - n_operands + Frame.FIRST] = Int(code, number)
-
-        n_threads, pool = header[Header.MEMBER_THREADS], header.follow(Header.POOL)
-        n_bytes, heap = n_threads * header[Header.WORKSPACE_BYTES], code.stack(WORD)
-        frame[Frame.WORKSPACE], heap[0] = code.stack(BYTE, _STACK_BYTES), 0
-        with code.when(n_bytes > _STACK_BYTES):
-            _take_workspace(pool, n_bytes, heap)
-            frame[Frame.WORKSPACE] = (heap[0] + CACHE_LINE) & -CACHE_LINE
-
-        interpreter, releases = code.stack(WORD), header[Header.RELEASES_GIL].differs(0)
-        with code.when(releases):
-            interpreter.store(code.call("PyEval_SaveThread", result=ADDRESS))
-        mode = code.call(self.flush_to_zero)
-        kernel = header.follow(Header.KERNEL)
-        code.call(self.fork, pool, n_threads, kernel, frame, header[Header.MEMBERS])
-        code.call(self.set_mode, mode)
-        with code.when(releases):
-            code.call("PyEval_RestoreThread", interpreter.follow(0))
-        with code.when(heap[0].differs(0)):
-            _swap_spare(pool, heap[0])
-        code.call("Py_IncRef", plan)
-        builder.ret(plan.value)
-        return code
-
-
-def _take_workspace(pool: Pointer, n_bytes: Int, heap: Pointer) -> None:
-    """Point `heap` at the spare workspace, or a larger one, or return with a MemoryError.
-
-    Allocators hand large blocks back to the system, and then each page of the next one faults.
-    """
-    code = pool.code
-    heap[0] = (pool + Pool.SPARE).atomically("xchg", 0)
-    with code.when(heap[0].differs(0)), code.when(heap.follow(0)[0] < n_bytes):
-        code.call("PyMem_RawFree", heap.follow(0))
-        heap[0] = 0
-    with code.when(heap[0].equals(0)):
-        heap.store(code.call("PyMem_RawMalloc", n_bytes + CACHE_LINE, result=ADDRESS))
-        with code.when(heap[0].equals(0)):
-            code.builder.ret(code.call("PyErr_NoMemory", result=ADDRESS))
-        heap.follow(0)[0] = n_bytes
-
-
-def _swap_spare(pool: Pointer, workspace: Index) -> None:
-    """Keep this workspace, and free any that another call left meanwhile."""
-    pool.code.call("PyMem_RawFree", (pool + Pool.SPARE).atomically("xchg", workspace).pointer())
 
 
 def _keep_off_this_core(code: Code, worker: Pointer) -> None:

@@ -4,7 +4,17 @@ from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
-from autodispatch._routes.cpu.code import BIT, I32, WORD, Code, Index, Pointer, Type, Value, word
+from autodispatch._routes.cpu.codegen.code import (
+    BIT,
+    I32,
+    WORD,
+    Code,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    word,
+)
 from autodispatch._routes.machine import Target
 
 TYPES = {

@@ -7,14 +7,24 @@ from functools import partial
 
 from autodispatch._routes.census import is_slow
 from autodispatch._routes.cpu.abi import OperandWord
-from autodispatch._routes.cpu.code import BIT, BYTE, I32, Index, Int, Pointer, Type, Value, word
-from autodispatch._routes.cpu.context import Context
-from autodispatch._routes.cpu.elementary import Expander
+from autodispatch._routes.cpu.codegen.code import (
+    BIT,
+    BYTE,
+    I32,
+    Index,
+    Int,
+    Pointer,
+    Type,
+    Value,
+    word,
+)
+from autodispatch._routes.cpu.codegen.context import Context
+from autodispatch._routes.cpu.codegen.elementary import Expander
+from autodispatch._routes.cpu.codegen.gradients import Accumulator
+from autodispatch._routes.cpu.codegen.printer import Printer
+from autodispatch._routes.cpu.codegen.products import Strided
+from autodispatch._routes.cpu.codegen.simd import TYPES, is_vector
 from autodispatch._routes.cpu.geometry import Scratch
-from autodispatch._routes.cpu.gradients import Accumulator
-from autodispatch._routes.cpu.printer import Printer
-from autodispatch._routes.cpu.products import Strided
-from autodispatch._routes.cpu.simd import TYPES, is_vector
 from autodispatch._spec.expr import Apply, Constant, Expr, nodes
 from autodispatch._spec.problem import ITEMSIZE
 from autodispatch._spec.program import (
@@ -51,7 +61,7 @@ class Emitter(ABC):
 
     def __init__(self, context: Context, layout: Scratch, scratch: Pointer) -> None:
         self.context, self.layout, self.scratch = context, layout, scratch.of(BYTE)
-        self.simd, self.code, self.builder = context.simd, context.simd.code, context.simd.builder
+        self.simd, self.code, self.builder = context.simd, context.code, context.code.builder
         self.expand = Expander()
         self.element = TYPES[context.program.dtype]
         self.first_row, self.n_rows = self.code.integer(0), self.code.integer(1)
@@ -133,13 +143,11 @@ class Emitter(ABC):
         """The coefficients of a long formula, in registers ahead of its loops."""
         if not any(is_slow(node) and node.width > 1 for node in nodes(statement.formulas)):
             return {}
-        printer, wide = self.printer(Spot()), nodes(map(self.expand, statement.formulas))
-        used = (
-            arg for node in wide if isinstance(node, Apply) and node.width > 1 for arg in node.args
-        )
+        printer, expanded = self.printer(Spot()), nodes(map(self.expand, statement.formulas))
+        wide = (node for node in expanded if isinstance(node, Apply) and node.width > 1)
         return {
             node: self.simd.splat(self.code.opaque(printer(node)))
-            for node in dict.fromkeys(used)
+            for node in dict.fromkeys(arg for each in wide for arg in each.args)
             if isinstance(node, Constant) and node.dtype.startswith("float") and node.value
         }
 

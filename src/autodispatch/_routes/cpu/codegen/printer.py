@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from autodispatch._routes.cpu.code import Type, Value
-from autodispatch._routes.cpu.elementary import Expander
-from autodispatch._routes.cpu.simd import FUSABLE, TYPES, Simd, is_vector, suffix
+from autodispatch._routes.cpu.codegen.code import Type, Value
+from autodispatch._routes.cpu.codegen.elementary import Expander
+from autodispatch._routes.cpu.codegen.simd import FUSABLE, TYPES, Simd, is_vector, suffix
 from autodispatch._spec.expr import Apply, Constant, Expr
 
 _FLOAT = {

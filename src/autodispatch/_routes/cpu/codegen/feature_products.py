@@ -5,9 +5,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
-from autodispatch._routes.cpu.code import Index, Pointer, Value
-from autodispatch._routes.cpu.products import Strided, dot_tile, in_parts, lane_counts, outer_tile
-from autodispatch._routes.cpu.simd import Simd
+from autodispatch._routes.cpu.codegen.code import Index, Pointer, Value
+from autodispatch._routes.cpu.codegen.products import (
+    Strided,
+    dot_tile,
+    in_parts,
+    lane_counts,
+    outer_tile,
+)
+from autodispatch._routes.cpu.codegen.simd import Simd
 from autodispatch._routes.cpu.tiling import (
     dot_tile_height,
     even_part,
@@ -56,9 +62,8 @@ class Groups:
             in_parts(simd.code, matrix.n_in, simd.lanes, partial(self._spread, delta))
         else:
             height = dot_tile_height(self.group, simd.lanes, simd.target.vectors.n_registers)
-            in_parts(
-                simd.code, matrix.n_in, height, partial(self._dots, delta, self.w, matrix.n_out)
-            )
+            dots = partial(self._dots, delta, self.w, matrix.n_out)
+            in_parts(simd.code, matrix.n_in, height, dots)
 
     def _bias(self, row: Index, feature: Index, count: int) -> Value:
         if not self.matrix.bias:

@@ -3,9 +3,18 @@
 from typing import Any
 
 from autodispatch._routes.cpu.abi import Frame, Header, OperandWord
-from autodispatch._routes.cpu.code import ADDRESS, BYTE, WORD, Code, Index, Int, Pointer, Value
+from autodispatch._routes.cpu.codegen.code import (
+    ADDRESS,
+    BYTE,
+    WORD,
+    Code,
+    Index,
+    Int,
+    Pointer,
+    Value,
+)
+from autodispatch._routes.cpu.codegen.simd import TYPES, Simd
 from autodispatch._routes.cpu.geometry import Geometry
-from autodispatch._routes.cpu.simd import TYPES, Simd
 from autodispatch._routes.machine import Target
 from autodispatch._spec.expr import WIDE, Expr
 from autodispatch._spec.program import BATCH, ITERATION, MEMBER, Extent, Operand, Program

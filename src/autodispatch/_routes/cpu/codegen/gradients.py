@@ -3,9 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from autodispatch._routes.cpu.code import Index, Pointer, Value
-from autodispatch._routes.cpu.products import Strided, dot_tile, in_parts, lane_counts, outer_tile
-from autodispatch._routes.cpu.simd import Simd
+from autodispatch._routes.cpu.codegen.code import Index, Pointer, Value
+from autodispatch._routes.cpu.codegen.products import (
+    Strided,
+    dot_tile,
+    in_parts,
+    lane_counts,
+    outer_tile,
+)
+from autodispatch._routes.cpu.codegen.simd import Simd
 from autodispatch._routes.cpu.tiling import IN_FLIGHT, gradient_tile
 from autodispatch._spec.program import Matrix
 

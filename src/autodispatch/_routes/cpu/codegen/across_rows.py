@@ -8,15 +8,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from autodispatch._routes.cpu.abi import OperandWord
-from autodispatch._routes.cpu.code import BIT, BYTE, WORD, Index, Int, Pointer, Value, word
-from autodispatch._routes.cpu.context import Context
-from autodispatch._routes.cpu.emitter import Emitter, Spot
+from autodispatch._routes.cpu.codegen.code import BIT, BYTE, WORD, Index, Int, Pointer, Value, word
+from autodispatch._routes.cpu.codegen.context import Context
+from autodispatch._routes.cpu.codegen.emitter import Emitter, Spot
+from autodispatch._routes.cpu.codegen.products import Strided
+from autodispatch._routes.cpu.codegen.row_products import Panels
+from autodispatch._routes.cpu.codegen.simd import TYPES
+from autodispatch._routes.cpu.codegen.transposes import Transfer
 from autodispatch._routes.cpu.geometry import Scratch
-from autodispatch._routes.cpu.products import Strided
-from autodispatch._routes.cpu.row_products import Panels
-from autodispatch._routes.cpu.simd import TYPES
 from autodispatch._routes.cpu.tiling import MOST_COLUMNS, wants_dots
-from autodispatch._routes.cpu.transposes import Transfer
 from autodispatch._spec.expr import Expr
 from autodispatch._spec.problem import ITEMSIZE
 from autodispatch._spec.program import (

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from autodispatch._routes.cpu.code import Index, Int, Value
-from autodispatch._routes.cpu.products import lane_counts
-from autodispatch._routes.cpu.simd import Simd
+from autodispatch._routes.cpu.codegen.code import Index, Int, Value
+from autodispatch._routes.cpu.codegen.products import lane_counts
+from autodispatch._routes.cpu.codegen.simd import Simd
 
 
 class Share(NamedTuple):
@@ -31,19 +31,17 @@ def sweep(
 
     def run(start: Index, counts: list[int], flat: list[Value]) -> list[Value]:
         for i, count in enumerate(counts):
-            flat[i * n : (i + 1) * n] = visit(
-                start + i * simd.lanes, count, flat[i * n : (i + 1) * n]
-            )
+            own = slice(i * n, (i + 1) * n)
+            flat[own] = visit(start + i * simd.lanes, count, flat[own])
         return flat
 
     first: Index = 0
     length: Index = n_steps * step
     n_tails: Index = 1
     if share is not None:
-        first, stop = (
-            each * n_steps // share.n_parts * step for each in (share.part, share.part + 1)
-        )
-        length, n_tails = stop - first, (share.part + 1) // share.n_parts
+        part, n_parts = share
+        first, stop = (each * n_steps // n_parts * step for each in (part, part + 1))
+        length, n_tails = stop - first, (part + 1) // n_parts  # The last part has the tail.
     whole, tail = [simd.lanes] * len(initial), lane_counts(rest, simd.lanes)
     flat = [value for values in initial for value in values]
     flat = simd.code.fold(length, step, flat, lambda at, so_far: run(first + at, whole, so_far))

@@ -17,8 +17,18 @@ from autodispatch._routes.cpu.abi import (
     Slot,
     SlotKind,
 )
-from autodispatch._routes.cpu.code import ADDRESS, BIT, I32, WORD, Code, Index, Int, Pointer, Value
-from autodispatch._routes.cpu.simd import TYPES
+from autodispatch._routes.cpu.codegen.code import (
+    ADDRESS,
+    BIT,
+    I32,
+    WORD,
+    Code,
+    Index,
+    Int,
+    Pointer,
+    Value,
+)
+from autodispatch._routes.cpu.codegen.simd import TYPES
 
 _TYPE = ArrayWord.DATA - 1
 _PLAIN = ArrayFlag.C_CONTIGUOUS | ArrayFlag.ALIGNED

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autodispatch._routes.cpu.abi import CACHE_LINE
-from autodispatch._routes.cpu.code import Code, Index, Pointer, Value
-from autodispatch._routes.cpu.simd import Simd
+from autodispatch._routes.cpu.codegen.code import Code, Index, Pointer, Value
+from autodispatch._routes.cpu.codegen.simd import Simd
 from autodispatch._routes.cpu.tiling import IN_FLIGHT
 
 

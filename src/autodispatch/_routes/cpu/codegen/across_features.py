@@ -4,21 +4,21 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, reduce
 
-from autodispatch._routes.cpu.code import BIT, WORD, Index, Int, Pointer, Value
-from autodispatch._routes.cpu.context import Context
-from autodispatch._routes.cpu.emitter import (
+from autodispatch._routes.cpu.codegen.code import BIT, WORD, Index, Int, Pointer, Value
+from autodispatch._routes.cpu.codegen.context import Context
+from autodispatch._routes.cpu.codegen.emitter import (
     Emitter,
     Spot,
     holder_of,
     n_operations,
     stored_type,
 )
-from autodispatch._routes.cpu.feature_products import Groups, gives_whole_vectors
+from autodispatch._routes.cpu.codegen.feature_products import Groups, gives_whole_vectors
+from autodispatch._routes.cpu.codegen.products import in_parts
+from autodispatch._routes.cpu.codegen.queues import Queue
+from autodispatch._routes.cpu.codegen.simd import TYPES
+from autodispatch._routes.cpu.codegen.sweeps import Share, sweep
 from autodispatch._routes.cpu.geometry import QUEUE_ROWS, Scratch
-from autodispatch._routes.cpu.products import in_parts
-from autodispatch._routes.cpu.queues import Queue
-from autodispatch._routes.cpu.simd import TYPES
-from autodispatch._routes.cpu.sweeps import Share, sweep
 from autodispatch._routes.sizes import ceil_div, round_up
 from autodispatch._spec.expr import Expr, nodes
 from autodispatch._spec.program import (

@@ -1,0 +1,106 @@
+"""The built-in Python function that runs a kernel: its frame, its workspace and the GIL."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from autodispatch._routes.cpu.abi import (
+    CACHE_LINE,
+    MOST_OPERANDS,
+    ArrayWord,
+    Frame,
+    Header,
+    Pool,
+)
+from autodispatch._routes.cpu.codegen.code import (
+    ADDRESS,
+    BYTE,
+    I32,
+    WORD,
+    Code,
+    Index,
+    Int,
+    Pointer,
+)
+from autodispatch._routes.cpu.codegen.door import define_enter
+from autodispatch._routes.cpu.codegen.pool import PoolWriter
+from autodispatch._routes.machine import Target
+
+#: A call whose workspace fits in this takes it from the stack.
+_STACK_BYTES = 64 << 10
+
+
+def define_runtime(target: Target, module: Any, prefix: str) -> None:
+    """The code that all kernels share."""
+    threads = PoolWriter(target, module, prefix)
+    define_enter(module, f"{prefix}enter", _define_launch(threads))
+    code = threads.function("free_spare", [ADDRESS])
+    _swap_spare(code.arguments[0], 0)
+    code.builder.ret_void()
+
+
+def _define_launch(threads: PoolWriter) -> Code:
+    """launch(header, args, n_args): a built-in Python function, by the METH_FASTCALL protocol.
+
+    `args` are the operands, and then either the range of iterations or, for just one, nothing.
+    It trusts them, as they were checked when the plan was made for their shapes.
+    """
+    code = threads.function("launch", [ADDRESS, ADDRESS, WORD], ADDRESS)
+    builder, null = code.builder, ir.Constant(ADDRESS, None)
+    plan, args, n_args = code.arguments
+    header = plan.follow(ArrayWord.DATA)
+    n_operands = header[Header.N_OPERANDS]
+    with code.when(builder.and_(n_args.differs(n_operands), n_args.differs(n_operands + 2))):
+        code.call("PyErr_BadArgument", result=I32)
+        builder.ret(null)
+    frame = code.stack(WORD, Frame.OPERANDS + MOST_OPERANDS)
+    frame[Frame.HEADER], frame[Frame.FIRST], frame[Frame.STOP] = header, 0, 1
+    with code.each(0, n_operands) as i:
+        frame[i + Frame.OPERANDS] = args.follow(i)[ArrayWord.DATA]
+    with code.each(n_operands, n_args) as i:
+        number = code.call("PyLong_AsLongLong", args.follow(i), result=WORD)
+        frame[i - n_operands + Frame.FIRST] = Int(code, number)
+
+    n_threads, pool = header[Header.MEMBER_THREADS], header.follow(Header.POOL)
+    n_bytes, heap = n_threads * header[Header.WORKSPACE_BYTES], code.stack(WORD)
+    frame[Frame.WORKSPACE], heap[0] = code.stack(BYTE, _STACK_BYTES), 0
+    with code.when(n_bytes > _STACK_BYTES):
+        _take_workspace(pool, n_bytes, heap)
+        frame[Frame.WORKSPACE] = (heap[0] + CACHE_LINE) & -CACHE_LINE
+
+    interpreter, releases = code.stack(WORD), header[Header.RELEASES_GIL].differs(0)
+    with code.when(releases):
+        interpreter.store(code.call("PyEval_SaveThread", result=ADDRESS))
+    mode = code.call(threads.flush_to_zero)
+    kernel = header.follow(Header.KERNEL)
+    code.call(threads.fork, pool, n_threads, kernel, frame, header[Header.MEMBERS])
+    code.call(threads.set_mode, mode)
+    with code.when(releases):
+        code.call("PyEval_RestoreThread", interpreter.follow(0))
+    with code.when(heap[0].differs(0)):
+        _swap_spare(pool, heap[0])
+    code.call("Py_IncRef", plan)
+    builder.ret(plan.value)
+    return code
+
+
+def _take_workspace(pool: Pointer, n_bytes: Int, heap: Pointer) -> None:
+    """Point `heap` at the spare workspace, or a larger one, or return with a MemoryError.
+
+    Allocators hand large blocks back to the system, and then each page of the next one faults.
+    """
+    code = pool.code
+    heap[0] = (pool + Pool.SPARE).atomically("xchg", 0)
+    with code.when(heap[0].differs(0)), code.when(heap.follow(0)[0] < n_bytes):
+        code.call("PyMem_RawFree", heap.follow(0))
+        heap[0] = 0
+    with code.when(heap[0].equals(0)):
+        heap.store(code.call("PyMem_RawMalloc", n_bytes + CACHE_LINE, result=ADDRESS))
+        with code.when(heap[0].equals(0)):
+            code.builder.ret(code.call("PyErr_NoMemory", result=ADDRESS))
+        heap.follow(0)[0] = n_bytes
+
+
+def _swap_spare(pool: Pointer, workspace: Index) -> None:
+    """Keep this workspace, and free any that another call left meanwhile."""
+    pool.code.call("PyMem_RawFree", (pool + Pool.SPARE).atomically("xchg", workspace).pointer())

@@ -1,4 +1,4 @@
-"""What a kernel does for each row, block and slab, however many of them there are.
+"""What a kernel does for each row, block and member, however many of them there are.
 
 Most terms count operations on whole vectors, so that their rates hold for any dtype and width.
 """
@@ -61,12 +61,12 @@ _FUNCTION_LENGTH = {"float32": 1.0, "float64": 1.5}
 
 
 class Per(NamedTuple, Generic[T]):
-    """Something for each row, each unit of rows (full or not), each block, slab and finish."""
+    """Something for each row, each unit of rows (full or not), each block, start and finish."""
 
     row: T
     unit: T
     block: T
-    slab: T
+    start: T
     finish: T
 
 
@@ -108,7 +108,7 @@ class _Counter:
         for matrix, runs in body.accumulations:
             self._accumulation(matrix, runs)
         for matrix in self.layout.packs:
-            per.slab["packing"] += matrix.n_in * matrix.n_out / self.lanes
+            per.start["packing"] += matrix.n_in * matrix.n_out / self.lanes
         return Per(*map(dict, per))
 
     def _elementwise(self, work: Work, counts: Census, moved: str) -> None:

@@ -32,7 +32,7 @@ QUEUE_ROWS = 32
 #: The last tile of a packed W repeats fewer columns than this.
 _MOST_OVERLAP = 16
 #: A tile of W is a few elements from each of its rows, which in a large W defeats the caches and
-#: the TLB. With lanes across rows, a slab first copies such a W into the order of reading.
+#: the TLB. With lanes across rows, a thread first copies such a W into the order of reading.
 _PACK_FROM_BYTES = 128 << 10
 #: On two Zen 5 cores, sharing passes this long gained 1%, and 18% for a gradient of 2 MB.
 _SHARED_FROM_BYTES = 16 << 10
@@ -148,7 +148,8 @@ class Geometry:
 
     @property
     def scratch_bytes(self) -> int:
-        return max(self.body.n_bytes, self.finish.n_bytes)
+        """For each thread. The last line says whether its `packs` are up to date."""
+        return max(self.body.n_bytes, self.finish.n_bytes) + CACHE_LINE
 
     def sums_bytes(self, slabs: Any) -> Any:
         """For a number of slabs that is known now, or only at run time."""

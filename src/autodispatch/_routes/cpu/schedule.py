@@ -21,8 +21,8 @@ _MOST_PRODUCTS = 72
 _WIDEST = 4096
 #: With more rows a thread, packing is repaid, and only lanes across rows prefetch them.
 _MOST_GROUPED_ROWS = 512
-#: More slabs than threads let a thread that starts late take fewer, if slabs are this cheap.
-_SLABS_PER_THREAD, _CHEAP = 4, 1 / 50
+#: More slabs than threads let a slow or late thread take fewer, if they add only this share.
+_MOST_SLABS_PER_THREAD, _CHEAP = 8, 0.01
 #: Sums over many rows are split even on one thread, to bound their rounding error.
 _ROWS_PER_SUM, _MOST_SLABS = 1 << 16, 64
 
@@ -81,7 +81,7 @@ def _check_size(program: Program) -> None:
 def _in_form(form: Form, problem: Problem, machine: Machine, threads: int) -> Schedule | None:
     program, rows, members = problem.task.program, problem.rows, problem.members
     layout = geometry(program, machine.vectors, form)
-    room = machine.workspace_bytes // max(1, layout.scratch_bytes)
+    room = machine.workspace_bytes // layout.scratch_bytes
     if layout.body.packs and not room:
         return None
     threads = max(1, min(threads, room))
@@ -98,9 +98,11 @@ def _in_form(form: Form, problem: Problem, machine: Machine, threads: int) -> Sc
         slab_threads = 1
     else:
         member_threads = 1
-    slabs, one_more = slab_threads, slab_seconds + each.slab + steps * (each.block + each.unit)
-    if slabs > 1 and _SLABS_PER_THREAD * slabs**2 * one_more < _CHEAP * body_seconds:
-        slabs *= _SLABS_PER_THREAD
+    slabs = slab_threads
+    if slabs > 1:
+        one_more = slab_seconds + steps * (each.block + each.unit) / 2
+        spare_seconds = _CHEAP * body_seconds / slab_threads
+        slabs *= min(1 + int(spare_seconds / one_more), _MOST_SLABS_PER_THREAD)
     if program.gradient is not None:
         affordable = 1 + machine.workspace_bytes // (member_threads * layout.gradient_bytes)
         slabs = min(affordable, max(slabs, min(rows // _ROWS_PER_SUM, _MOST_SLABS)))
@@ -117,4 +119,4 @@ def _counts(layout: Geometry, slab_rows: int, slabs: int, members: int, steps: i
     units = ceil_div(slab_rows, layout.body.row_unit)
     blocks = ceil_div(slab_rows, max(layout.body.block_rows, QUEUE_ROWS))
     runs = slabs * steps
-    return Per(runs * slab_rows, runs * units, runs * blocks, slabs, members * steps)
+    return Per(runs * slab_rows, runs * units, runs * blocks, members, members * steps)

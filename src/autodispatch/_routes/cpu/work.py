@@ -31,8 +31,11 @@ def count_work(problem: Problem, vectors: Vectors, plan: Schedule) -> Work:
     members = ceil_div(problem.members, plan.member_threads)
     if plan.slab_threads > 1 or plan.member_threads > 1:
         work["forks"] = launches * members if plan.slab_threads > 1 else 1
-    if layout.form is Form.ACROSS_ROWS and plan.counts.unit // plan.counts.slab % PANEL:
-        work["half_panels"] = launches * plan.counts.slab * per.unit.get("multiply_adds", 0)
+    slab_units = ceil_div(problem.rows, plan.slabs * layout.lanes)
+    if layout.form is Form.ACROSS_ROWS and slab_units % PANEL:
+        work["half_panels"] = (
+            launches * plan.counts.unit / slab_units * per.unit.get("multiply_adds", 0)
+        )
     if n_params:
         gradients = launches * members * n_params / layout.lanes / sharing
         work["slab_sums"] = gradients * (plan.slabs - 1)

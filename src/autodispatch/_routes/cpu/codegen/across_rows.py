@@ -101,7 +101,8 @@ class AcrossRows(Emitter):
     def _pack(self, matrix: Matrix) -> Pointer:
         return (self.scratch + self.layout.packs[matrix]).of(self.element)
 
-    def begin_slab(self) -> None:
+    def pack(self) -> None:
+        """Copy the large matrices, for all the slabs that this thread takes."""
         for matrix in self.layout.packs:
             self._panels(matrix).fill(self._pack(matrix))
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from autodispatch._routes.cpu.abi import Frame, Header, OperandWord
+from autodispatch._routes.cpu.abi import CACHE_LINE, Frame, Header, OperandWord
 from autodispatch._routes.cpu.codegen.code import (
     ADDRESS,
     BYTE,
@@ -93,3 +93,6 @@ class Context:
     def scratch(self, thread: Index) -> Pointer:
         sums_bytes: Int = self.geometry.sums_bytes(self.header[Header.SLABS])
         return self._workspace + sums_bytes + thread * self.geometry.scratch_bytes
+
+    def is_packed(self, thread: Index) -> Pointer:
+        return (self.scratch(thread) + (self.geometry.scratch_bytes - CACHE_LINE)).of(WORD)

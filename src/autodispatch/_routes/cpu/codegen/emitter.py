@@ -205,9 +205,6 @@ class Emitter(ABC):
             address = builder.add(builder.mul(parts[0], parts[1]), parts[2])
         return address
 
-    def begin_slab(self) -> None:  # noqa: B027
-        """Do whatever serves all the blocks of a slab."""
-
     def accumulator(self, matrix: Matrix) -> Accumulator:
         """The matrix's part of the slab's gradient, which the caller goes on to write in full."""
         is_blank = self._is_blank[matrix].load()

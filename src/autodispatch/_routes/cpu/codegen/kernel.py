@@ -36,6 +36,9 @@ def define_kernel(
             printer = Printer(context.simd, Expander(), context.uniform)
             frame[Frame.FIRST_ROW] = Int(code, printer(program.first_row))
             frame[Frame.N_ROWS] = Int(code, printer(program.n_rows))
+            if geometry.body.packs:
+                with code.each(0, header[Header.SLAB_THREADS]) as helper:
+                    context.is_packed(helper)[0] = 0
             context.fork(_define_slab(context), header[Header.SLABS], header[Header.SLAB_THREADS])
             add_up_slabs(context)
         Finish(context).emit(program.finish)
@@ -66,7 +69,10 @@ def _define_slab(caller: Context) -> Code:
         frame[Frame.FIRST_ROW] + (n_rows * each + n_slabs - 1) // n_slabs
         for each in (slab, slab + 1)
     )
-    emitter.begin_slab()
+    if isinstance(emitter, AcrossRows) and layout.packs:
+        with code.when(context.is_packed(thread)[0].equals(0)):
+            emitter.pack()
+            context.is_packed(thread)[0] = 1
     with code.each(start, stop, layout.block_rows) as first_row:
         context.leave_if_cancelled()
         emitter.first_row = first_row

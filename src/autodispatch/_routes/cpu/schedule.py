@@ -19,8 +19,8 @@ from autodispatch._spec.program import Program
 _MOST_PRODUCTS = 72
 #: Beyond this, weights stream from memory and BLAS's packing wins; scratch grows too.
 _WIDEST = 4096
-#: With more rows a thread, packing is repaid, and only lanes across rows prefetch them.
-_MOST_GROUPED_ROWS = 512
+#: With more rows a thread, packing is repaid: on Zen 5, groups then took up to 1.2 times as long.
+_MOST_GROUPED_ROWS = 128
 #: More slabs than threads let a slow or late thread take fewer, if they add only this share.
 _MOST_SLABS_PER_THREAD, _CHEAP = 8, 0.01
 #: Sums over many rows are split even on one thread, to bound their rounding error.

@@ -5,7 +5,7 @@ VENV ?= .venv
 CUDA ?= cuda13
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench sweep test-gpu
+.PHONY: demo test lint bench sweep sweep-avx2 test-gpu
 
 demo: $(VENV)/has-base
 	$(BIN)/autodispatch calibrate --budget 20 --chain 64-100-10:relu
@@ -28,6 +28,12 @@ bench: $(VENV)/has-bench
 
 sweep: $(VENV)/has-bench
 	$(MEASURE) benchmarks/sweep.py
+
+AVX2 = NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES= OPENBLAS_CORETYPE=Haswell \
+	XLA_FLAGS=--xla_cpu_max_isa=AVX2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2
+
+sweep-avx2: $(VENV)/has-bench
+	env -u OPENBLAS_L2_SIZE $(AVX2) $(BIN)/python benchmarks/sweep.py
 
 # In an environment of its own, as the stand-in's CuPy cannot share one with another build.
 test-gpu:

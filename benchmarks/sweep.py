@@ -1,7 +1,6 @@
 """Odd shapes against the fastest peer and the FMA peak: `python benchmarks/sweep.py [N [SEED]]`.
 
-For an AVX2 target on an AVX-512 machine, set NUMBA_CPU_NAME=haswell and NUMBA_CPU_FEATURES="".
-The peers still use every instruction there is, so only the share of the peak is then comparable.
+`make sweep-avx2` holds us, NumPy and PyTorch to AVX2. ONNX Runtime and JAX's products cannot be.
 """
 
 import sys

@@ -183,6 +183,6 @@ def test_the_recorded_profile_predicts_chains_that_are_left_out(monkeypatch):
     import recorded
 
     monkeypatch.setattr(recorded, "N_FOLDS", 3)
-    profile = ad.Profile.load(ROOT / "calibration" / "profiles" / "xeon-2-cores.json")
+    profile = ad.Profile.load(ROOT / "calibration" / "profiles" / "zen5-2-cores.json")
     outcomes = recorded.outcomes(profile)
     assert len(outcomes) > 100 and recorded.verification.scores(outcomes)["median_error"] < 0.15

@@ -14,7 +14,7 @@ from autodispatch._calibrate.crossovers import crossovers, prices
 from autodispatch._dispatch import environment
 from autodispatch._dispatch.environment import Environment
 from autodispatch._dispatch.measurement import Case
-from autodispatch._routes.machine import usable_cores
+from autodispatch._routes.machine import Machine, Vectors, usable_cores
 
 pytest_plugins = ["dispatching"]
 TESTS = Path(__file__).parent
@@ -95,6 +95,13 @@ def test_the_estimates_choose_sensibly_and_follow_the_settings():
         assert ad.explain(NET, 100_000).route == "numba"
     finally:
         ad.set_threads(None)
+
+
+@pytest.mark.parametrize("vectors", [Vectors(64, 32), Vectors(32, 16), Vectors(16, 32)])
+def test_the_estimates_favour_the_kernels_whatever_the_vectors(vectors):
+    machine = Environment(Machine(vectors, 2), ad.CostModel())
+    quoted = prices(Case("grad", (136, 127, 299, 288), 4000, "float64"), machine)
+    assert next(iter(quoted)) == "numba-threads"
 
 
 def test_crossovers_are_where_the_winner_changes():

@@ -9,29 +9,29 @@ from autodispatch._routes.protocol import Work
 from autodispatch._routes.sizes import share_beyond
 from autodispatch._spec.problem import ITEMSIZE, Problem
 
-#: Fitted on a 3.6 GHz Zen 5 with OpenBLAS.
+#: With OpenBLAS: the geometric mean of a 3.6 GHz Zen 5's fit and a quarter of a 2 GHz Skylake's.
 NUMPY_ESTIMATES = {
-    "call": 1.7e-5,
-    "statements": 5.5e-6,
-    "operations": 1.9e-6,
-    "products": 7.5e-8,
-    "multiply_adds": 9.6e-12,
-    "serial_multiply_adds": 4.9e-12,
-    "inputs": 1.2e-10,
-    "weights": 8.1e-11,
-    "outputs": 4.2e-10,
-    "packing": 7.5e-11,
+    "call": 2.4e-5,
+    "statements": 6.8e-6,
+    "operations": 2.2e-6,
+    "products": 8.1e-8,
+    "multiply_adds": 9.4e-12,
+    "serial_multiply_adds": 5.4e-12,
+    "inputs": 1.3e-10,
+    "weights": 9.4e-11,
+    "outputs": 4.5e-10,
+    "packing": 8.1e-11,
     "row_loops": 2.1e-9,
-    "arithmetic": 1.2e-10,
-    "finish": 5.1e-11,
-    "uncached": 4.6e-11,
-    "uncached_finish": 3.5e-11,
-    "divisions": 9.5e-11,
-    "exponentials": 1.4e-10,
-    "sines": 9.9e-10,
+    "arithmetic": 1.7e-10,
+    "finish": 5.3e-11,
+    "uncached": 4.9e-11,
+    "uncached_finish": 3.6e-11,
+    "divisions": 1e-10,
+    "exponentials": 1.5e-10,
+    "sines": 1e-9,
     "sines_float64": 3.3e-9,
-    "error_functions": 9.1e-9,
-    "selections": 1.5e-9,
+    "error_functions": 8.3e-9,
+    "selections": 1.6e-9,
 }
 #: Guesses for a GPU of 10 TFLOP/s and 500 GB/s. None was measured.
 CUPY_ESTIMATES = {
@@ -57,6 +57,8 @@ CUPY_ESTIMATES = {
     "finish": 4e-12,
     "functions": 4e-12,
 }
+#: BLAS's products slow down with narrower vectors than the estimates had, as our kernels do.
+_FITTED_VECTOR_BYTES = 64
 #: Tiles beyond about this size in all leave a core's own caches.
 _CACHED_BYTES = 1 << 20
 #: An update holds the weights, the gradient, two moments and as many new values.
@@ -112,7 +114,9 @@ def numpy_work(problem: Problem, machine: Machine, chunk_bytes: int, bytes_per_r
         else:
             serial += count * m * n * k
     work["products"] = products / chunks.size
-    work["multiply_adds"], work["serial_multiply_adds"] = shared / machine.threads, serial
+    narrowness = _FITTED_VECTOR_BYTES / machine.vectors.n_bytes
+    work["multiply_adds"] = narrowness * shared / machine.threads
+    work["serial_multiply_adds"] = narrowness * serial
     tile_bytes = chunks.rows * chunks.members * bytes_per_row
     work["uncached"] = work["arithmetic"] * share_beyond(_CACHED_BYTES, tile_bytes)
     weights = chunks.program.weights

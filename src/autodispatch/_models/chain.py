@@ -112,7 +112,9 @@ class Chain(Trainable):
         done = self._shortcuts.enter(
             Gradient, current_settings(), self._weights.host, False, x, y, weight, loss, penalty
         )
-        return done or self._evaluate(Gradient, False, x, y, weight, loss, penalty)
+        if done is not None:
+            return done
+        return self._objective(Gradient, *self._bind(x, y, loss, weight, penalty, False), penalty)
 
     def vjp(self, x: Any, cotangent: Any, *, wrt: str = "both") -> tuple[Array, Array]:
         """(dx, dparams) of sum(cotangent * self(x)). `wrt="x"` or "params" leaves one None."""

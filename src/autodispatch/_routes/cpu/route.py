@@ -72,9 +72,4 @@ def _kernel(task: Task, form: Form) -> "Library":
         return partial(define_kernel, task.program, layout, target())
 
     source = Path(str(sys.modules[type(task).__module__].__file__)).parent
-    return compiler.load(
-        f"{task!r}, {form.name}"
-        + str(sorted((k, v) for k, v in __import__("os").environ.items() if k.startswith("K_"))),
-        definer,
-        source,
-    )
+    return compiler.load(f"{task!r}, {form.name}", definer, source)

@@ -52,9 +52,8 @@ class Schedule(NamedTuple):
 def schedule(problem: Problem, machine: Machine, threads: int) -> Schedule:
     """In the form that the built-in estimates find quickest. No profile changes a route's bits."""
     _check_size(problem.task.program)
-    candidates = (
-        _in_form(form, problem, machine, threads) for form in forms(problem.rows, threads)
-    )
+    possible = forms(problem.rows, threads)
+    candidates = (_in_form(form, problem, machine, threads) for form in possible)
     if not (fitting := [each for each in candidates if each is not None]):
         raise Declined("its scratch memory would exceed the workspace")
     return min(fitting, key=lambda each: each.seconds)

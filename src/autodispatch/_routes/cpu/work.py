@@ -33,9 +33,8 @@ def count_work(problem: Problem, vectors: Vectors, plan: Schedule) -> Work:
         work["forks"] = launches * members if plan.slab_threads > 1 else 1
     slab_units = ceil_div(problem.rows, plan.slabs * layout.lanes)
     if layout.form is Form.ACROSS_ROWS and slab_units % PANEL:
-        work["half_panels"] = (
-            launches * plan.counts.unit / slab_units * per.unit.get("multiply_adds", 0)
-        )
+        n_halves = launches * plan.counts.unit / slab_units
+        work["half_panels"] = n_halves * per.unit.get("multiply_adds", 0)
     if n_params:
         gradients = launches * members * n_params / layout.lanes / sharing
         work["slab_sums"] = gradients * (plan.slabs - 1)

@@ -1,7 +1,7 @@
 """Many rows: each lane is a row.
 
-Weights are then only ever broadcast, so both passes use the parameters as they lie, with no
-packed or transposed copy, and no width is odd. The price is a transpose of what enters and leaves.
+Weights are then only ever broadcast, so neither pass needs them transposed, and no width is odd.
+The price is a transpose of what enters and leaves.
 """
 
 from collections.abc import Callable

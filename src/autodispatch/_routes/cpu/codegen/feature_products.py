@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 from autodispatch._routes.cpu.codegen.code import Index, Pointer, Value
 from autodispatch._routes.cpu.codegen.products import (
@@ -98,11 +99,9 @@ class Groups:
             ]
             starts = [[initial(*place) for place in line] for line in places]
             a, b = source.at(row, k), self.w.at(k, start)
-            for line, sums in zip(
-                places, outer_tile(self.simd, a, b, depth, starts, counts), strict=True
-            ):
-                for place, value in zip(line, sums, strict=True):
-                    self.deliver(*place, value)
+            sums = outer_tile(self.simd, a, b, depth, starts, counts)
+            for place, value in zip(chain(*places), chain(*sums), strict=True):
+                self.deliver(*place, value)
 
     def _forward_in_passes(self, source: Strided, result: Strided) -> None:
         simd, code, matrix = self.simd, self.simd.code, self.matrix

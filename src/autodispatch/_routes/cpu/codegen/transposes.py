@@ -46,9 +46,8 @@ class Transfer:
         """Define, once in a module, the function that moves squares of features and rows."""
         element, module = self.tile.origin.element, self.simd.code.module
         n_features = min(self.width, self.simd.lanes)
-        name = (
-            f"{'rows_to_tile' if self.to_tile else 'tile_to_rows'}_{n_features}_{suffix(element)}"
-        )
+        direction = "rows_to_tile" if self.to_tile else "tile_to_rows"
+        name = f"{direction}_{n_features}_{suffix(element)}"
         if name in module.globals:
             return name
         code = Code(module, name, [ADDRESS, ADDRESS, WORD, WORD])
@@ -67,9 +66,8 @@ class Transfer:
                 for column, value in zip(columns, values, strict=False):
                     simd.store(column, value)
             else:
-                for row, value in zip(
-                    rows, simd.transpose([*map(simd.load, columns)]), strict=True
-                ):
+                values = simd.transpose([simd.load(column) for column in columns])
+                for row, value in zip(rows, values, strict=True):
                     simd.store(row, value, n_features)
         code.builder.ret_void()
         return name

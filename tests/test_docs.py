@@ -48,5 +48,5 @@ def test_links_and_make_targets_exist(page):
     text = page.read_text()
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / link).exists(), link
-    for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M):
+    for target in re.findall(r"(?:^|`)make ([a-z0-9-]+)", text, re.M):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text(), target

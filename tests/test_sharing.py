@@ -4,6 +4,7 @@ import os
 import pickle
 import threading
 from datetime import UTC, datetime
+from unittest import mock
 
 import joblib
 import numpy as np
@@ -42,10 +43,9 @@ def threads():
 def client():
     distributed = pytest.importorskip("distributed")
     loopback = {"host": "127.0.0.1", "dashboard_address": None}
-    with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster,
-        distributed.Client(cluster) as client,
-    ):
+    with mock.patch.dict(os.environ):  # Dask sets OMP_NUM_THREADS=1 in this process too.
+        cluster = distributed.LocalCluster(n_workers=2, threads_per_worker=1, **loopback)
+    with cluster, distributed.Client(cluster) as client:
         yield client
 
 

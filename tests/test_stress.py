@@ -220,9 +220,11 @@ def test_memory_grows_no_faster_than_the_work(route_name, size, most_growth):
         tracemalloc.start()
         try:
             model.value_and_grad(x, x)
-            return tracemalloc.get_traced_memory()[1] + _STACK_BYTES  # The stack is not traced.
+            kept, peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
+        # A workspace is kept on the heap, or else it was on the stack, which is not traced.
+        return peak if kept > _STACK_BYTES else peak + _STACK_BYTES
 
     with ad.use(route_name):
         assert peak_bytes(**size) < most_growth * peak_bytes()

@@ -1,5 +1,7 @@
 """from_torch and from_sklearn match the model they were given, or name the layer."""
 
+import copy
+
 import numpy as np
 import onnx
 import pytest
@@ -56,6 +58,24 @@ def hooked():
     return layer
 
 
+def doubling(method, base=nn.Linear, arguments=(5, 5)):
+    def doubled(self, x):
+        return 2 * getattr(base, method)(self, x)
+
+    return type("Doubling", (base,), {method: doubled})(*arguments)
+
+
+def borrowing(method, lent="forward"):
+    """A layer that runs another's weights."""
+    layer = nn.Linear(5, 5)
+    setattr(layer, method, getattr(nn.Linear(5, 5), lent))
+    return layer
+
+
+def drop_connect():
+    return nn.utils.parametrize.register_parametrization(nn.Linear(9, 9), "weight", nn.Dropout())
+
+
 MODULES = {
     "one layer": lambda: nn.Linear(4, 2, bias=False),
     "relu, tanh": lambda: around(nn.ReLU(), nn.Linear(5, 5), nn.Tanh()),
@@ -102,6 +122,13 @@ def test_from_torch_by_way_of_onnx(name, opset, tmp_path):
         (lambda: around(nn.Sequential(nn.LayerNorm(5))), r"module\.1\.0 \(LayerNorm\)"),
         (lambda: around(Residual(nn.Linear(5, 5))), r"module\.1 \(Residual\).*forward"),
         (lambda: around(hooked()), r"module\.1 \(ReLU\).*hooks"),
+        (lambda: around(doubling("_call_impl")), r"module\.1 \(Doubling\).*call"),
+        (lambda: around(doubling("__call__")), r"module\.1 \(Doubling\).*call"),
+        (lambda: doubling("_call_impl", nn.Sequential, [around()]), r"module \(Doubling\)"),
+        (lambda: around(borrowing("forward")), r"module\.1 \(Linear\).*forward"),
+        (lambda: around(borrowing("_call_impl", "_call_impl")), r"module\.1 \(Linear\)"),
+        (lambda: around(borrowing("_compiled_call_impl")), r"module\.1 \(Linear\)"),
+        (drop_connect, r"weight is drawn afresh.*eval\(\)"),
         (lambda: around(nn.Dropout()).train(), r"\(Dropout\).*eval\(\)"),
         (lambda: around(nn.BatchNorm1d(5)).train(), r"\(BatchNorm1d\).*eval\(\)"),
         (lambda: around(nn.BatchNorm1d(5, track_running_stats=False)), "running statistics"),
@@ -119,6 +146,24 @@ def test_from_torch_by_way_of_onnx(name, opset, tmp_path):
 def test_from_torch_refuses(make, message):
     with pytest.raises(ValueError, match=message):
         ad.from_torch(make())
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_from_torch_leaves_the_module_as_it_was(training):
+    module = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 9)), nn.Tanh())
+    module[0].parametrizations.weight.original.normal_()  # Now each power iteration shows.
+    before, x = copy.deepcopy(module.train(training).state_dict()), torch.tensor(X).float()
+    chain = ad.from_torch(module)
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+    assert all(each.training == training for each in module.modules())
+    assert_close(chain(x.numpy()), module(x).numpy(), "float32")
+
+
+def test_a_compiled_module_converts():
+    module, x = around(nn.Tanh()), torch.tensor(X).float()
+    expected = module(x).numpy()
+    module.compile(backend="eager")
+    assert_close(ad.from_torch(module)(x.numpy()), expected, "float32")
 
 
 SMALL = {"hidden_layer_sizes": (6, 5), "max_iter": 3, "random_state": 0}

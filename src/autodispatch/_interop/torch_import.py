@@ -1,6 +1,8 @@
 """A PyTorch `Sequential` as a chain."""
 
 from collections.abc import Iterator
+from copy import deepcopy
+from inspect import unwrap
 from typing import Any
 
 import numpy as np
@@ -31,12 +33,15 @@ _OTHERS = (
     "Softmax",
     "Softplus",
 )
+#: What a call of a module passes through.
+_CALL_PATH = ("__call__", "_call_impl", "forward")
 
 
 def from_torch(module: Any) -> Chain:
     """A chain with a copy of the weights of a `Linear`, or of nested `Sequential`s.
 
     It takes rows of features. A layer that it cannot match exactly is refused by name.
+    The module is left as it was.
     """
     import torch
 
@@ -50,7 +55,7 @@ def from_torch(module: Any) -> Chain:
             new = _steps(layer, is_first=not widths)
             if "softmax" in steps and new != ["identity"]:
                 raise ValueError("it follows a Softmax, which a chain can only end with")
-            widths += _widths(layer, widths[-1] if widths else None)
+            widths += _widths(new, widths[-1] if widths else None)
         except ValueError as error:
             raise ValueError(f"cannot convert {name} ({type(layer).__name__}): {error}") from None
         steps += new
@@ -73,11 +78,15 @@ def _kind(module: Any) -> str | None:
     hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
     if module._forward_hooks or module._forward_pre_hooks or any(hooks):
         return None
-    forward = getattr(module.forward, "__func__", None)
+    compiled = module._compiled_call_impl
+    if compiled is not None and unwrap(compiled) != module._call_impl:
+        return None
     for kind in ("Sequential", *_PLAIN, *_OTHERS):
         base = getattr(nn, kind)
-        if isinstance(module, base) and forward is base.forward:
-            return kind if type(module).__call__ is base.__call__ else None
+        if isinstance(module, base):
+            # Bound methods are equal only if both the function and the module are the same.
+            methods = (getattr(module, m) == getattr(base, m).__get__(module) for m in _CALL_PATH)
+            return kind if all(methods) else None
     return None
 
 
@@ -90,18 +99,35 @@ def _leaves(module: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield from _leaves(child, f"{name}.{key}")
 
 
-def _widths(layer: Any, width: int | None) -> list[int]:
-    """The features that the layer takes and gives, if it says."""
-    match _kind(layer):
-        case "Linear":
-            n_out, n_in = layer.weight.shape
-        case "BatchNorm1d":
-            n_in = n_out = len(layer.running_mean)
+def _widths(steps: list[Step], width: int | None) -> list[int]:
+    """The features that a layer's steps take and give, if they say."""
+    match steps:
+        case [Linear(w)]:
+            n_in, n_out = w.shape
+        case [Affine(mul)]:
+            n_in = n_out = len(mul)
         case _:
             return []
     if width not in (None, n_in):
         raise ValueError(f"it takes {n_in} features, but the layer before gives {width}")
     return [n_in, n_out]
+
+
+def _read(layer: Any, name: str, default: Any = None) -> Any:
+    """The values that the layer's next call would use for a tensor, or `default` if it has none."""
+    import torch
+
+    if not torch.nn.utils.parametrize.is_parametrized(layer, name):
+        tensor = getattr(layer, name)
+        return default if tensor is None else _array(tensor)
+    # Reading it runs its parametrization, which may update buffers, as spectral_norm does.
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        values, again = (_array(deepcopy(layer.parametrizations[name])()) for _ in range(2))
+    if not np.array_equal(values, again, equal_nan=True):
+        raise ValueError(
+            f"its {name} is drawn afresh at each call; call eval() on the module first"
+        )
+    return values
 
 
 def _array(tensor: Any) -> Array:
@@ -116,14 +142,12 @@ def _steps(layer: Any, is_first: bool) -> list[Step]:
         raise ValueError("it is in training mode; call eval() on the module first")
     match kind:
         case "Linear":
-            bias = None if layer.bias is None else _array(layer.bias)
-            return [Linear(_array(layer.weight).T, bias)]
+            return [Linear(_read(layer, "weight").T, _read(layer, "bias"))]
         case "BatchNorm1d":
-            if layer.running_mean is None:
+            mean, variance = _read(layer, "running_mean"), _read(layer, "running_var")
+            if mean is None:
                 raise ValueError("it keeps no running statistics, so it depends on the whole batch")
-            gain = 1 if layer.weight is None else _array(layer.weight)
-            shift = 0 if layer.bias is None else _array(layer.bias)
-            mean, variance = _array(layer.running_mean), _array(layer.running_var)
+            gain, shift = _read(layer, "weight", 1), _read(layer, "bias", 0)
             return [batch_norm(mean, variance, layer.eps, gain, shift)]
         case "Dropout" | "AlphaDropout":
             return ["identity"]
@@ -135,7 +159,7 @@ def _steps(layer: Any, is_first: bool) -> list[Step]:
         case "LeakyReLU":
             return [LeakyReLU(layer.negative_slope)]
         case "PReLU":
-            if len(slopes := np.unique(_array(layer.weight))) > 1:
+            if len(slopes := np.unique(_read(layer, "weight"))) > 1:
                 raise ValueError("it has a slope for each feature, and LeakyReLU has one for all")
             return [LeakyReLU(slopes[0])]
         case "ELU":
@@ -155,7 +179,7 @@ def _steps(layer: Any, is_first: bool) -> list[Step]:
             return ["softmax"]
         case None:
             raise ValueError(
-                f"it has a forward or hooks of its own. Sequentials of "
+                f"it has a forward, a call or hooks of its own. Sequentials of "
                 f"{', '.join(sorted([*_PLAIN, *_OTHERS]))} convert; for any other module, "
                 f"try torch.onnx.export and from_onnx"
             )

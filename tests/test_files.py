@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import safetensors
 import safetensors.numpy
@@ -209,3 +210,17 @@ def test_saving_over_a_file_keeps_its_permissions(tmp_path):
     path.touch(0o600)
     ad.mlp([2, 2]).save(path)
     assert path.stat().st_mode & 0o777 == 0o600 and ad.load(path).params.shape == (6,)
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_path_to_read_may_start_at_home(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    net = ad.mlp([3, 40, 2], seed=0)
+    net.save(tmp_path / "net", ad.SGD(0.25))
+    assert_same(ad.load(kind("~/net")), net)
+    assert ad.load_optimizer(kind("~/net")).lr == 0.25
+
+    net.to_onnx(path := tmp_path / "net.onnx")
+    options = {"location": "net.onnx.data", "size_threshold": 0}
+    onnx.save(onnx.load(path), path, save_as_external_data=True, **options)
+    assert_same(ad.from_onnx(kind("~/net.onnx")), net)

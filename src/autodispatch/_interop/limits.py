@@ -38,6 +38,7 @@ def affordable(shape: Iterable[int]) -> tuple[int, ...]:
 
 def read_bounded(path: FilePath) -> bytes:
     """The file's content. A pipe or device, which might never end, is not opened."""
+    path = os.path.expanduser(path)
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise ValueError("it is not a regular file")

@@ -1,6 +1,6 @@
 """Inputs, targets and weights, checked against a chain and laid out as a plan's operands."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -62,6 +62,8 @@ class Layout:
     weight_shape: Shape | None
     spread_weight_shape: Shape | None
     extents: Extents
+    #: The chain's dtype, which y and weight take, if x has another.
+    dtype: checks.Dtype | None = None
 
     @staticmethod
     def of(
@@ -94,6 +96,10 @@ class Layout:
         )
         return Layout(rows, n_out, objective, weight, shape, spread, tuple(extents))
 
+    def with_x(self, x_dtype: str, dtype: checks.Dtype) -> "Layout":
+        """For an x that keeps a dtype of its own, in a chain of `dtype`."""
+        return replace(self, objective=replace(self.objective, x_dtype=x_dtype), dtype=dtype)
+
     def some_rows(self) -> int:
         """How many rows there are, for a call that cannot do with none."""
         if not self.rows.count:
@@ -104,16 +110,17 @@ class Layout:
 
     def operands(self, x: Array, y: Array, weight: Array, penalty: Penalty | None) -> list[Array]:
         """In the order of `Data`. A host `y` or `weight` goes to the GPU that `x` is on."""
+        dtype = x.dtype if self.dtype is None else self.dtype
         if weight is not None:
             weight = weight.reshape(self.weight_shape)
         if self.objective.labels:
             arrays = [x, self._labels(y, weight)]
         else:
-            arrays = [x, places.contiguous(y, x.dtype)]
+            arrays = [x, places.contiguous(y, dtype)]
         if weight is not None:
             if self.spread_weight_shape != self.weight_shape:
                 weight = np.broadcast_to(weight, self.spread_weight_shape or ())
-            arrays.append(places.contiguous(weight, x.dtype))
+            arrays.append(places.contiguous(weight, dtype))
         if not all(type(array) is np.ndarray for array in arrays):
             arrays = [places.move(array, places.place_of(x)) for array in arrays]
         return arrays if penalty is None else [*arrays, penalty._operand]
@@ -126,7 +133,7 @@ class Layout:
         objective, given = self.objective, self.given_weight_shape
         if self.spread_weight_shape != self.weight_shape or (objective.penalised and not penalty):
             return None
-        weight = None if given is None else Like(given, operands[0].dtype)
+        weight = None if given is None else Like(given, operands[2].dtype)
         carried = penalty and Carrying(penalty, penalty._operand)
         return [bool(self.rows.members), *operands[:2], weight, objective.loss, carried]
 

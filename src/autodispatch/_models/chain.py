@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autodispatch._dispatch.residency import Resident
 from autodispatch._dispatch.settings import current_settings
 from autodispatch._models import checks, training
 from autodispatch._models.layers import (
@@ -43,7 +44,8 @@ class Chain(Trainable):
         return f"Chain({self._structure}, {self._dtype})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild, (self._blueprints[0], self._dtype.name, np.array(self.params))
+        arguments = self._blueprints[0], self._dtype.name, np.array(self.params), type(self)
+        return rebuild, arguments, self.__getstate__()
 
     @property
     def weights(self) -> Weights:
@@ -161,19 +163,21 @@ class Chain(Trainable):
         new best, and restores the best weights. `callback(epoch, loss)` stops it by returning
         True. `progress=None` shows a bar on a terminal once the fit has run a second.
         """
-        return training.fit(
-            self,
-            *self._bind(x, y, loss, weight, penalty, False),
-            optimizer=optimizer,
-            epochs=epochs,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            seed=seed,
-            validation=self._bind_validation(validation, loss, False),
-            patience=patience,
-            callback=callback,
-            progress=progress,
-        )
+        x, validation, names = self._by_name(x, validation)
+        with self._learning(names):
+            return training.fit(
+                self,
+                *self._bind(x, y, loss, weight, penalty, False),
+                optimizer=optimizer,
+                epochs=epochs,
+                batch_size=batch_size,
+                shuffle=shuffle,
+                seed=seed,
+                validation=self._bind_validation(validation, loss, False),
+                patience=patience,
+                callback=callback,
+                progress=progress,
+            )
 
     def to_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write the chain as an ONNX model with a free batch axis."""
@@ -182,10 +186,11 @@ class Chain(Trainable):
         to_onnx(self, path)
 
 
-def rebuild(layers: Layers, dtype: str, params: Array) -> Chain:
+def rebuild(layers: Layers, dtype: str, params: Array, kind: type[Chain] = Chain) -> Chain:
     """A chain from plain data. Pickles name this function, so it must stay where it is."""
-    chain = Chain(*layers, dtype=dtype, seed=0)
-    chain.params = params
+    chain = object.__new__(kind)  # A subclass's constructor may take anything.
+    Chain.__init__(chain, *layers, dtype=dtype, seed=0)
+    chain._weights = Resident(chain._vector(params))
     return chain
 
 

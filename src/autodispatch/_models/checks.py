@@ -125,16 +125,16 @@ def finite(array: Array, name: str, row_axes: slice, ignored: Array | None = Non
         )
 
 
-def out_array(out: Any, shape: tuple[int, ...], x: Array, original: Any) -> Array:
+def out_array(out: Any, shape: tuple[int, ...], dtype: Dtype, x: Array, original: Any) -> Array:
     """Check that `out` can take the result for `x`, which was made from `original`."""
     if not isinstance(out, np.ndarray):
         if not _is_on_gpu(out):
             raise TypeError(f"out must be a NumPy or CuPy array, not {type(out).__name__}")
         out = places.from_foreign(out)
-    if out.shape != shape or out.dtype != x.dtype:
+    if out.shape != shape or out.dtype != dtype:
         raise ValueError(
             f"out has shape {out.shape} and dtype {out.dtype}; "
-            f"make it {shape} and {x.dtype}, as the result is"
+            f"make it {shape} and {dtype}, as the result is"
         )
     if places.place_of(out) != places.place_of(x):
         raise ValueError("out is not on the device that x is on; allocate it there")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from autodispatch._errors import DivergenceError
-from autodispatch._models import sharing
+from autodispatch._models import columns, sharing
 from autodispatch._models.chain import Chain, rebuild
 from autodispatch._models.lbfgs import LBFGS
 from autodispatch._models.memberwise import fit_in_turn
@@ -42,12 +42,13 @@ class Ensemble(Trainable):
                 )
         vectors = np.stack([chain._weights.on(None) for chain in members])
         self._adopt(structure, [chain._blueprints[0] for chain in members], vectors)
+        self._columns = columns.shared([chain._columns for chain in members])
 
     def __repr__(self) -> str:
         return f"Ensemble({len(self)} x {self._structure}, {self._dtype})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ensemble, (list(self),), {"_diverged": self._diverged}
+        return regroup, (list(self), type(self)), self.__getstate__()
 
     def __len__(self) -> int:
         return len(self._blueprints)
@@ -64,7 +65,9 @@ class Ensemble(Trainable):
 
     def _member(self, member: int, vectors: Array) -> Chain:
         params = vectors[member, : self._structure.n_params]
-        return rebuild(self._blueprints[member], self._dtype.name, params)
+        chain = rebuild(self._blueprints[member], self._dtype.name, params)
+        chain._columns = self._columns
+        return chain
 
     @property
     def diverged(self) -> list[int]:
@@ -150,6 +153,7 @@ class Ensemble(Trainable):
         to rounding, and takes no `callback`. With `LBFGS()` the members train in turn: a callback
         gets NaN for all the others, and returning True ends only that turn.
         """
+        x, validation, names = self._by_name(x, validation)
         own_validation = (
             bool(per_member)
             and isinstance(validation, tuple | list)
@@ -167,15 +171,23 @@ class Ensemble(Trainable):
             seed=seed,
             patience=patience,
         )
-        if n_jobs is not None and sharing.is_parallel(n_jobs, callback):
-            history = sharing.fit_shared(self, recipe, optimizer, n_jobs, progress)
-        elif isinstance(optimizer, LBFGS):
-            history = fit_in_turn(self, recipe, optimizer, callback, progress)
-        else:
-            return recipe.run(self, optimizer, callback, progress)
+        with self._learning(names):
+            if n_jobs is not None and sharing.is_parallel(n_jobs, callback):
+                history = sharing.fit_shared(self, recipe, optimizer, n_jobs, progress)
+            elif isinstance(optimizer, LBFGS):
+                history = fit_in_turn(self, recipe, optimizer, callback, progress)
+            else:
+                return recipe.run(self, optimizer, callback, progress)
         if len(history.diverged) == len(self):
             raise DivergenceError(
                 f"training turned non-finite in all {len(self)} members, which keep finite "
                 f"weights; lower lr, set clip_norm, or rescale the data"
             )
         return history
+
+
+def regroup(chains: list[Chain], kind: type[Ensemble]) -> Ensemble:
+    """An ensemble from its members. Pickles name this function, so it must stay where it is."""
+    ensemble = object.__new__(kind)  # A subclass's constructor may take anything.
+    Ensemble.__init__(ensemble, chains)
+    return ensemble

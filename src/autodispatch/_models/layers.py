@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from autodispatch._models import checks
+from autodispatch._models.centring import centred
 from autodispatch._routes.places import Array
 from autodispatch._spec.activations import ACTIVATIONS, SOFTMAX
 from autodispatch._spec.structure import Layer, Structure
@@ -91,6 +92,8 @@ class Scale:
 
     mul: Any = 1.0
     add: Any = 0.0
+    #: The type to which an imported model's source rounds its input, before it scales that.
+    _rounds_to: str | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("mul", "add"):
@@ -98,6 +101,14 @@ class Scale:
             if values.ndim > 1 or not np.isfinite(values).all():
                 raise ValueError(f"{name} must be a finite number or vector of them, not {values}")
             object.__setattr__(self, name, checks.read_only(values))
+
+    @classmethod
+    def _rounding(cls, mul: Any, add: Any, dtype: str | None) -> "Scale":
+        """A scale that, as a chain's first layer, first rounds its input to "float32"."""
+        scale = cls(mul, add)
+        if dtype is not None:
+            object.__setattr__(scale, "_rounds_to", checks.one_of(dtype, "rounding", ["float32"]))
+        return scale
 
     def values(self, width: int) -> Array:
         """`mul` and `add` as the rows of a float64 array."""
@@ -153,11 +164,16 @@ def initial_weights(layers: Layers, structure: Structure, seed: Any) -> Array:
         w, b = layer.weights or (rng.uniform(-limit, limit, (layer.n_in, layer.n_out)), None)
         vector[matrix.start : matrix.bias_start] = w.ravel()
         vector[matrix.bias_start : matrix.stop] = 0 if b is None else b
-    for owner, place in structure.constants.items():
+    constants = structure.constants
+    for owner, place in constants.items():
         if isinstance(owner, int):
             vector[place] = name_and_constant(dense[owner].activation)[1]
-        elif isinstance(scale := layers[0 if owner == "input" else -1], Scale):
-            vector[place] = scale.values((place.stop - place.start) // 2).ravel()
+    if isinstance(first := layers[0], Scale):
+        mul, add = first.values(structure.n_in)
+        vector[constants["input"]] = centred(mul, add, structure.dtype).ravel()
+        vector[constants["rounds"]] = first._rounds_to is not None
+    if isinstance(last := layers[-1], Scale):
+        vector[constants["output"]] = last.values(structure.n_out).ravel()
     return vector
 
 

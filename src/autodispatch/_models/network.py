@@ -12,8 +12,9 @@ import numpy as np
 from autodispatch._dispatch.call import Call
 from autodispatch._dispatch.residency import Resident
 from autodispatch._dispatch.settings import current_settings
-from autodispatch._models import checks
+from autodispatch._models import checks, columns
 from autodispatch._models.batch import Layout, Rows, Shape, check_penalty
+from autodispatch._models.centring import exact_dtype
 from autodispatch._models.decisions import Prepared, decisions_for
 from autodispatch._models.layers import Layers
 from autodispatch._models.penalty import Penalty
@@ -28,6 +29,11 @@ from autodispatch._spec.tasks import Evaluate, Forward, Gradient, Jacobian, Vjp
 from autodispatch._spec.training import Blend
 
 Weights = tuple[tuple[Array, Array | None], ...]
+#: What `_adopt` makes of the layers and the parameters, and so no pickle holds.
+_DERIVED = frozenset(
+    {"_structure", "_blueprints", "_members", "_dtype", "_params_shape", "_n_weights"}
+    | {"_signature", "_constants", "_weights", "_prepared", "_shortcuts", "_writer"}
+)
 
 
 class Writer:
@@ -64,6 +70,9 @@ def _signature(structure: Structure, members: Shape) -> str:
 
 class Network:
     """`_members` is () for a chain and (n,) for an ensemble: the leading axes of every result."""
+
+    #: The names of the features, if the model was fitted on a table that had them.
+    _columns: tuple[str, ...] | None = None
 
     def _adopt(self, structure: Structure, blueprints: Sequence[Layers], vector: Array) -> None:
         members: Shape = vector.shape[:-1]
@@ -135,6 +144,10 @@ class Network:
 
     __copy__ = copy
 
+    def __getstate__(self) -> dict[str, Any]:
+        """All that the layers and the parameters do not say, a subclass's attributes included."""
+        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
+
     def blend(self, source: Self, tau: float) -> None:
         """Move the parameters a fraction `tau` of the way to `source`'s, where they lie."""
         if not isinstance(source, Network):
@@ -161,6 +174,19 @@ class Network:
 
             self._weights = Resident(call.run(job, [old, other], writes=True), old)
 
+    def _input(self, x: Any) -> Array:
+        """`x` as an operand: its columns in order, and unrounded if a `Scale` meets it first."""
+        if self._columns is not None and type(x) is not np.ndarray:
+            x = columns.in_order(x, self._columns)
+        if not self._structure.scales_input:
+            return checks.floats(x, self._dtype, "x")
+        x = checks.real_array(x, "x")
+        return places.contiguous(x, exact_dtype(x, self._dtype))
+
+    def _x_dtype(self, x: Array) -> str:
+        """As a task names it."""
+        return "" if x.dtype == self._dtype else str(x.dtype.name)
+
     def _rows(self, x: Shape, per_member: bool) -> Rows:
         return Rows.of(x, self._structure.n_in, self._members if per_member else ())
 
@@ -168,12 +194,11 @@ class Network:
         self, task: type[Forward | Jacobian], x: Array, per_member: bool, *features: int
     ) -> Prepared:
         place = places.place_of(x)
-        key = task, x.shape, per_member, place, current_settings()
+        key = task, x.shape, x.dtype, per_member, place, current_settings()
         if (prepared := self._prepared.get(key)) is None:
             rows = self._rows(x.shape, per_member)
-            problem = Problem(
-                task(self._structure), rows.count, prod(self._members), extents=(rows.extent("x"),)
-            )
+            specific, members = task(self._structure, x_dtype=self._x_dtype(x)), prod(self._members)
+            problem = Problem(specific, rows.count, members, extents=(rows.extent("x"),))
             shape = (*self._members, *rows.shape, *features)
             prepared = self._prepared.keep(key, Prepared(Call(problem, place), shape))
         return prepared  # type: ignore[no-any-return]
@@ -196,7 +221,7 @@ class Network:
         self._prepared.offer(prepared, arguments, results, names)
 
     def _forward(self, x: Any, out: Any, per_member: bool) -> Array:
-        array = checks.floats(x, self._dtype, "x")
+        array = self._input(x)
         if out is None and (done := self._shortcut(per_member, array, None)):
             return done[0]
         prepared = self._prepare_map(Forward, array, per_member, self._structure.n_out)
@@ -205,13 +230,14 @@ class Network:
             prepared.call(self._weights, array, y)
             self._offer(prepared, per_member, [array, None], y)
             return y
-        prepared.call(self._weights, array, checks.out_array(out, prepared.shape, array, x))
+        y = checks.out_array(out, prepared.shape, self._dtype, array, x)
+        prepared.call(self._weights, array, y)
         written = Like(prepared.shape, self._dtype, SlotKind.OUT)
         self._offer(prepared, per_member, [array, written], None)
         return out
 
     def _jacobian(self, x: Any, per_member: bool) -> Array:
-        x, structure = checks.floats(x, self._dtype, "x"), self._structure
+        x, structure = self._input(x), self._structure
         if done := self._shortcut(Jacobian, per_member, x):
             return done[0]
         prepared = self._prepare_map(Jacobian, x, per_member, structure.n_out, structure.n_in)
@@ -224,12 +250,12 @@ class Network:
         if done := self._shortcut(Vjp, wrt, per_member, x, cotangent):
             return done
         wrt = checks.one_of(wrt, "wrt", ("both", "x", "params"))
-        x = checks.floats(x, self._dtype, "x")
+        x = self._input(x)
         place = places.place_of(x)
         cotangent = places.move(checks.floats(cotangent, self._dtype, "cotangent"), place)
-        key = wrt, x.shape, cotangent.shape, per_member, place, current_settings()
+        key = wrt, x.shape, x.dtype, cotangent.shape, per_member, place, current_settings()
         prepared = self._prepared.get(key) or self._prepared.keep(
-            key, self._prepare_vjp(self._rows(x.shape, per_member), cotangent.shape, wrt, place)
+            key, self._prepare_vjp(x, cotangent.shape, wrt, per_member)
         )
         dx = None if wrt == "params" else places.result(prepared.shape, self._dtype, place)
         dparams = None if wrt == "x" else places.result(self._params_shape, self._dtype, place)
@@ -238,7 +264,8 @@ class Network:
         self._offer(prepared, Vjp, [wrt, per_member, x, cotangent], dx, dparams)
         return dx, dparams
 
-    def _prepare_vjp(self, rows: Rows, cotangent: Shape, wrt: str, place: Place) -> Prepared:
+    def _prepare_vjp(self, x: Array, cotangent: Shape, wrt: str, per_member: bool) -> Prepared:
+        rows, place = self._rows(x.shape, per_member), places.place_of(x)
         structure, members = self._structure, prod(self._members)
         shared = (*rows.shape, structure.n_out)
         wanted = (*self._members, *shared)
@@ -247,7 +274,7 @@ class Network:
                 f"cotangent has shape {cotangent}; give it the shape of the output, {wanted}"
             )
         extents = rows.extent("x"), ("cotangent", members if cotangent == wanted else 1, rows.count)
-        task = Vjp(structure, dx=wrt != "params", dparams=wrt != "x")
+        task = Vjp(structure, dx=wrt != "params", dparams=wrt != "x", x_dtype=self._x_dtype(x))
         call = Call(Problem(task, rows.count, members, extents=extents), place)
         return Prepared(call, (*self._members, *rows.shape, structure.n_in))
 
@@ -255,15 +282,17 @@ class Network:
         self, x: Any, y: Any, loss: Any, weight: Any, penalty: Penalty | None, per_member: bool
     ) -> tuple[Layout, list[Array]]:
         """Check a batch, and give its layout and its operands."""
-        x, y = checks.floats(x, self._dtype, "x"), checks.real_array(y, "y")
+        x, y = self._input(x), checks.real_array(y, "y")
         weight = None if weight is None else checks.real_array(weight, "weight")
         check_penalty(penalty)
         weight_shape = None if weight is None else weight.shape
         kind = penalty and penalty._penalised
-        key = x.shape, y.shape, str(loss), weight_shape, kind, per_member
+        key = x.shape, x.dtype, y.shape, str(loss), weight_shape, kind, per_member
         if (layout := self._prepared.get(key)) is None:
             rows = self._rows(x.shape, per_member)
             layout = Layout.of(rows, self._structure.n_out, y.shape, weight_shape, loss, penalty)
+            if x_dtype := self._x_dtype(x):
+                layout = layout.with_x(x_dtype, self._dtype)
             self._prepared.keep(key, layout)
         return layout, layout.operands(x, y, weight, penalty)
 

@@ -1,12 +1,15 @@
 """The calls of a chain and an ensemble that reach beyond reading the weights."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from autodispatch._dispatch.settings import untraced
-from autodispatch._models import checks
+from autodispatch._models import checks, columns
 from autodispatch._models.batch import Layout, Shape
 from autodispatch._models.network import Network
 from autodispatch._models.optimizers import Adam, Optimizer, check_optimizer
@@ -20,6 +23,28 @@ _OPS = ("forward", "grad", "vjp", "jacobian", "step")
 
 
 class Trainable(Network):
+    def _by_name(self, x: Any, validation: Any) -> tuple[Any, Any, columns.Columns | None]:
+        """A fit's x and validation data with their columns in order, and the names of those."""
+        known, names = self._columns, columns.names_of(x, self._structure.n_in)
+        if names is None or sorted(names) == sorted(known or ()):
+            names = known
+        x = columns.in_order(x, known or names)
+        if isinstance(validation, tuple | list) and validation:
+            validation = columns.in_order(validation[0], names), *validation[1:]
+        return x, validation, names
+
+    @contextmanager
+    def _learning(self, names: columns.Columns | None) -> Iterator[None]:
+        """Around a fit. The model keeps these names, unless the fit fails before any update."""
+        with self._writer:
+            before, weights, self._columns = self._columns, self._weights, names
+            try:
+                yield
+            except BaseException:
+                if self._weights is weights:
+                    self._columns = before
+                raise
+
     def _bind_validation(
         self, validation: Any, loss: str, per_member: bool
     ) -> tuple[Layout, list[Array]] | None:
@@ -55,9 +80,12 @@ class Trainable(Network):
         shapes: list[Shape] = [(checks.whole(batch, "batch", 0),)]
         if batch == 1 and weight is None:
             shapes.append(())
+        # A leading Scale has other kernels for float64 input.
+        dtypes = {checks.FLOAT64, self._dtype} if structure.scales_input else {self._dtype}
         # Only a call that repeats gets a shortcut or a graph.
-        for rows in 2 * shapes:
-            x, y = (np.zeros((*rows, n), self._dtype) for n in (structure.n_in, structure.n_out))
+        for dtype, rows in product(dtypes, 2 * shapes):
+            x = np.zeros((*rows, structure.n_in), dtype)
+            y = np.zeros((*rows, structure.n_out), self._dtype)
             with untraced():
                 if op == "forward":
                     self._forward(x, None, False)

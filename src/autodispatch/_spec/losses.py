@@ -66,15 +66,16 @@ def _huber(z: Expr, target: Expr) -> tuple[Expr, Expr]:
 
 
 def _bce(z: Expr, target: Expr) -> tuple[Expr, Expr]:
-    # softplus(z) - z t, arranged so that a confident right answer does not cancel.
-    return maximum(z, 0) - z * target + softplus(-abs(z)), sigmoid(z) - target
+    # softplus(z) - z t, arranged so that a right answer does not cancel, even if it is infinite.
+    wrong = _weighted(abs(z), where(z > 0, 1 - target, target))
+    return wrong + softplus(-abs(z)), sigmoid(z) - target
 
 
 def _cross_entropy(p: Builder, z: Tile, target: Expr, weight: Expr | None) -> tuple[Expr, Expr]:
     """-q log softmax(z), with q the weighted probabilities."""
     q = p.stored(_weighted(target, weight))
     shifted, powers, total = exponentials(p, z)
-    return q * (log(total) - shifted), powers * (p.reduce("sum", q) / total) - q
+    return _weighted(log(total) - shifted, q), powers * (p.reduce("sum", q) / total) - q
 
 
 def one_hot(label: Expr, width: int, dtype: str) -> Expr:

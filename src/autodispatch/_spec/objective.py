@@ -1,6 +1,6 @@
 """The quantity that training minimises: a mean loss over rows, plus a penalty on the weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from autodispatch._spec.builder import Builder
@@ -24,12 +24,16 @@ class Data(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective:
-    """`weight_width` is 0 without weights, 1 for one per row, or else the output's width."""
+    """`weight_width` is 0 without weights, 1 for one per row, or else the output's width.
+
+    `x_dtype` is empty if x has the chain's dtype.
+    """
 
     loss: str = "mse"
     labels: bool = False
     weight_width: int = 0
     penalised: Penalised = None
+    x_dtype: str = field(default="", kw_only=True)
 
     @property
     def definition(self) -> Loss:
@@ -37,7 +41,7 @@ class Objective:
 
     def declare(self, p: Builder, n_in: int, n_out: int) -> Data:
         return Data(
-            p.rows("x", n_in),
+            p.rows("x", n_in, dtype=self.x_dtype),
             p.rows("y", 1, dtype=INDEX) if self.labels else p.rows("y", n_out),
             p.rows("weight", self.weight_width) if self.weight_width else None,
             p.vector("penalty", 2, dtype=WIDE) if self.penalised else None,

@@ -5,9 +5,12 @@ from functools import partial
 
 from autodispatch._spec.activations import ACTIVATIONS, SOFTMAX
 from autodispatch._spec.builder import Builder
-from autodispatch._spec.expr import Expr, as_expr, exp, nodes
+from autodispatch._spec.expr import INDEX, WIDE, Expr, as_expr, cast, exp, minimum, nodes, where
 from autodispatch._spec.program import Tile, View
 from autodispatch._spec.structure import Structure
+
+#: The largest float64 that is also an int64.
+_LARGEST_INDEX = 2.0**63 - 1024
 
 
 @dataclass
@@ -33,21 +36,36 @@ class Passes:
         self.p, self.structure = p, structure
         self.weights = p.weights = p.vector("weights", structure.n_weights)
 
-    def scale(self, side: str, width: int | None = None) -> tuple[View, View]:
-        """`mul` and `add` of the "input" or "output" scale, for the first `width` features."""
+    def scale(self, side: str, width: int | None = None) -> list[View]:
+        """The constants of the "input" or "output" scale, for the first `width` features."""
         place = self.structure.constants[side]
-        half = (place.stop - place.start) // 2
-        mul, add = (
-            self.weights.view(at, width or half) for at in (place.start, place.start + half)
-        )
-        return mul, add
+        n = self.structure.n_in if side == "input" else self.structure.n_out
+        return [self.weights.view(at, width or n) for at in range(place.start, place.stop, n)]
 
     def scale_input(self, x: Expr) -> Expr:
-        """The leading `Scale`, if any, on the first `x.width` features."""
+        """(x - centre) mul + rest, if there is a leading `Scale`, on the first `x.width` features.
+
+        `x` may also be float64 or int64, and is rounded to the chain's dtype only afterwards.
+        """
         if not self.structure.scales_input:
-            return x
-        mul, add = self.scale("input", x.width)
-        return x * mul + add
+            return cast(x, self.p.dtype)
+        dtype = WIDE if x.dtype == INDEX else x.dtype
+        mul, rest, *centre = (cast(each, dtype) for each in self.scale("input", x.width))
+        offset, *remainder = self._float_parts(x)
+        for piece in centre:
+            offset = offset - piece
+        return cast(sum(remainder, offset) * mul + rest, self.p.dtype)
+
+    def _float_parts(self, x: Expr) -> list[Expr]:
+        """Floats that add up to `x`, or to `x` as a float32 if the `Scale` rounds its input."""
+        if x.dtype == "float32":
+            return [x]
+        rounds = cast(self.weights.view(self.structure.constants["rounds"].start, 1), WIDE) > 0
+        near = x if x.dtype == WIDE else minimum(cast(x, WIDE), _LARGEST_INDEX)
+        parts = [where(rounds, cast(cast(near, "float32"), WIDE), near)]
+        if x.dtype == INDEX:
+            parts.append(where(rounds, 0, cast(x - cast(near, INDEX), WIDE)))
+        return parts
 
     def forward(self, x: Expr, record: Record | None = None, *, logits: bool = False) -> Tile:
         """h = activation(h W + b) through the layers, from an input that is already scaled.

@@ -10,6 +10,9 @@ from typing import NamedTuple
 from autodispatch._spec.activations import ACTIVATIONS
 from autodispatch._spec.program import Matrix
 
+#: How many numbers of each dtype it takes for their sum to be any float64.
+CENTRE_PIECES = {"float32": 3, "float64": 1}
+
 
 class Layer(NamedTuple):
     n_in: int
@@ -23,7 +26,9 @@ class Structure:
     """A chain without its numbers.
 
     The numbers are one vector, called the weights: the parameters, and after them the constants
-    that training leaves alone (activations' slopes, and `mul` then `add` of each `Scale`).
+    that training leaves alone. Those are the activations' slopes; for a leading `Scale`, `mul`,
+    `rest`, the pieces of `centre`, and a flag that says to round the input to float32; and for a
+    trailing one, `mul` and `add`.
     """
 
     layers: tuple[Layer, ...]
@@ -71,14 +76,15 @@ class Structure:
 
     @cached_property
     def constants(self) -> dict[int | str, slice]:
-        """Where each constant lies: by layer index for a slope, "input" or "output" for a scale."""
+        """Where each constant lies: a slope by its layer's index, and a scale's by name."""
         sizes: dict[int | str, int] = {
             index: 1
             for index, layer in enumerate(self.layers)
             if layer.activation in ACTIVATIONS and ACTIVATIONS[layer.activation].default is not None
         }
         if self.scales_input:
-            sizes["input"] = 2 * self.n_in
+            sizes["input"] = (2 + CENTRE_PIECES[self.dtype]) * self.n_in
+            sizes["rounds"] = 1
         if self.scales_output:
             sizes["output"] = 2 * self.n_out
         places, start = {}, self.n_params

@@ -1,24 +1,34 @@
 """The operations on a chain that leave it unchanged. Each docstring lists its operands."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from autodispatch._spec.builder import Builder
 from autodispatch._spec.expr import INDEX, WIDE, cast, equal
 from autodispatch._spec.objective import MEAN_SQUARED_ERROR, Objective
 from autodispatch._spec.passes import Passes, Record
 from autodispatch._spec.problem import ChainTask
-from autodispatch._spec.program import Feature
+from autodispatch._spec.program import Feature, Operand
 
 
 @dataclass(frozen=True)
-class Forward(ChainTask):
+class RowTask(ChainTask):
+    """A task on rows x with no targets. `x_dtype` is empty if they have the chain's dtype."""
+
+    x_dtype: str = field(default="", kw_only=True)
+
+    def declare_x(self, p: Builder) -> Operand:
+        return p.rows("x", self.structure.n_in, dtype=self.x_dtype)
+
+
+@dataclass(frozen=True)
+class Forward(RowTask):
     """weights, x -> y"""
 
     op = "forward"
 
     def write(self, p: Builder) -> None:
         chain = Passes(p, self.structure)
-        x, y = p.rows("x", self.structure.n_in), p.rows("y", self.structure.n_out, "write")
+        x, y = self.declare_x(p), p.rows("y", self.structure.n_out, "write")
         p.write(y, chain.forward(chain.scale_input(p.read(x))))
 
 
@@ -70,7 +80,7 @@ class Compare(ChainTask):
 
 
 @dataclass(frozen=True)
-class Vjp(ChainTask):
+class Vjp(RowTask):
     """weights, x, cotangent -> [dx], [gradient]"""
 
     op = "vjp"
@@ -80,7 +90,7 @@ class Vjp(ChainTask):
     def write(self, p: Builder) -> None:
         structure = self.structure
         chain = Passes(p, structure)
-        x, cotangent = p.rows("x", structure.n_in), p.rows("cotangent", structure.n_out)
+        x, cotangent = self.declare_x(p), p.rows("cotangent", structure.n_out)
         record = chain.rehearse(chain.scale_input(p.read(x)))
         pulled = chain.backward(record, p.read(cotangent), dx=self.dx, dparams=self.dparams)
         if self.dx:
@@ -90,7 +100,7 @@ class Vjp(ChainTask):
 
 
 @dataclass(frozen=True)
-class Jacobian(ChainTask):
+class Jacobian(RowTask):
     """weights, x -> jacobian: one forward pass, and a backward pass for each output."""
 
     op = "jacobian"
@@ -98,7 +108,7 @@ class Jacobian(ChainTask):
     def write(self, p: Builder) -> None:
         n_in, n_out = self.structure.n_in, self.structure.n_out
         chain, record = Passes(p, self.structure), Record()
-        x, jacobian = p.rows("x", n_in), p.rows("jacobian", n_out * n_in, "write")
+        x, jacobian = self.declare_x(p), p.rows("jacobian", n_out * n_in, "write")
         y = chain.forward(chain.scale_input(p.read(x)), record)
         with p.repeat(n_out) as output:
             # 0 y carries a NaN row through even a chain that is linear.

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 CACHE_LINE = 64
-MOST_OPERANDS = 16
 MOST_AXES = 6
 
 
@@ -26,7 +25,9 @@ class Header(IntEnum):
     SLAB_THREADS = 10
     #: Workspace for each of the MEMBER_THREADS: SLABS of sums, then SLAB_THREADS of scratch.
     WORKSPACE_BYTES = 11
-    OPERANDS = 12
+    #: The pthread key under which each calling thread keeps its stack for kernels.
+    STACK_KEY = 12
+    OPERANDS = 13
 
 
 class OperandWord(IntEnum):
@@ -79,7 +80,7 @@ class Worker(IntEnum):
 class Door(IntEnum):
     """A kind of call that needs no Python. From SLOTS on: its arguments, then its results."""
 
-    PLAN = 0
+    HEADER = 0
     ARRAY_TYPE = 1
     NEW_ARRAY = 2
     BYTE_DTYPE = 3
@@ -111,9 +112,10 @@ class SlotKind(IntEnum):
 
 
 class ArrayWord(IntEnum):
-    """NumPy's PyArrayObject, whose layout is part of its stable ABI. N_AXES and FLAGS are ints."""
+    """NumPy's PyArrayObject, as `layouts.py` checks. N_AXES and FLAGS are ints."""
 
     DATA = object.__basicsize__ // 8
+    TYPE = DATA - 1
     N_AXES = DATA + 1
     SHAPE = DATA + 2
     BASE = DATA + 4

@@ -6,21 +6,18 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from importlib import import_module
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 
-from autodispatch._routes.cpu import compiler
-from autodispatch._routes.cpu.abi import CACHE_LINE, Header, Pool, Words, Worker
+from autodispatch._routes.cpu import compiler, layouts
+from autodispatch._routes.cpu.abi import CACHE_LINE, Frame, Header, Pool, Words, Worker
+from autodispatch._routes.cpu.threads import SystemThread, new_memory_key
 from autodispatch._routes.machine import MOST_THREADS, target
 from autodispatch._routes.protocol import Plan
 
 _METH_FASTCALL = 0x80
-#: The place of PyArray_NewFromDescr in NumPy's table of C functions.
-_NEW_FROM_DESCR = 94
-_SECONDS_BETWEEN_SIGNAL_CHECKS = 0.05
 _WORD, _ADDRESS, _OBJECT = ctypes.c_int64, ctypes.c_void_p, ctypes.py_object
 _PYTHON_SYMBOLS = (
     "Py_DecRef",
@@ -30,8 +27,6 @@ _PYTHON_SYMBOLS = (
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
     "PyFloat_FromDouble",
-    "PyList_GetItem",
-    "PyList_Size",
     "PyLong_AsLongLong",
     "PyMem_RawFree",
     "PyMem_RawMalloc",
@@ -40,6 +35,7 @@ _PYTHON_SYMBOLS = (
     "PyTuple_GetItem",
     "PyTuple_New",
     "PyTuple_SetItem",
+    "PyTuple_Size",
 )
 
 
@@ -67,13 +63,14 @@ class Runtime:
         self.set_mode = ctypes.PYFUNCTYPE(None, _WORD)(library.address("set_mode"))
         self._serve = ctypes.CFUNCTYPE(None, _ADDRESS, _WORD)(library.address("serve"))
         self._free_spare = ctypes.PYFUNCTYPE(None, _ADDRESS)(library.address("free_spare"))
+        self._run = ctypes.PYFUNCTYPE(_WORD, _ADDRESS)(library.address("run"))
         self._fork = library.address("fork")
         self._launch = _MethodDefinition(b"kernel", library.address("launch"), _METH_FASTCALL, None)
         self._enter = _MethodDefinition(b"enter", library.address("enter"), _METH_FASTCALL, None)
-        numpy_api = import_module("numpy._core._multiarray_umath")._ARRAY_API
-        functions = _python("PyCapsule_GetPointer", ctypes.POINTER(_ADDRESS), _OBJECT, _ADDRESS)
-        self.new_array: int = functions(numpy_api, None)[_NEW_FROM_DESCR]
+        #: None if native code cannot read this process's arrays. Then no plan is a bare kernel.
+        self.new_array = layouts.array_constructor()
         self._new_function = _python("PyCFunction_NewEx", _OBJECT, _ADDRESS, _OBJECT, _ADDRESS)
+        self._stack_key = new_memory_key()
         self._new_pool()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
@@ -85,7 +82,7 @@ class Runtime:
         memory = _python("PyMem_RawCalloc", _ADDRESS, ctypes.c_size_t, ctypes.c_size_t)
         address = memory(8 * n_words + CACHE_LINE, 1)
         self._pool = (_WORD * n_words).from_address(address + -address % CACHE_LINE)
-        self._n_threads, self._growing = 1, threading.Lock()
+        self._n_threads, self._growing = 1, threading.RLock()
 
     def _forget_workers(self) -> None:
         """A forked child has none. A plan that it inherited must not steer its parent's."""
@@ -98,49 +95,68 @@ class Runtime:
 
     def _start_workers(self, n_threads: int) -> None:
         """A worker that cannot be started is only missed: the caller runs what is unclaimed."""
-        with self._growing, suppress(RuntimeError):
+        with self._growing, suppress(OSError):
             while self._n_threads < n_threads:
                 lock = _python("PyThread_allocate_lock", _ADDRESS)()
                 _python("PyThread_acquire_lock", ctypes.c_int, _ADDRESS, ctypes.c_int)(lock, 1)
                 thread, self._n_threads = self._n_threads, self._n_threads + 1
                 words = Pool.WORKERS + thread * Worker.SIZE
                 self._pool[words + Worker.LOCK] = lock
-                name, arguments = f"autodispatch-{thread}", (ctypes.addressof(self._pool), thread)
-                worker = threading.Thread(None, self._serve, name, arguments, daemon=True)
-                worker.start()
-                self._pool[words + Worker.NATIVE_ID] = worker.native_id or 0
+                worker = SystemThread(partial(self._work, ctypes.addressof(self._pool), thread))
+                self._pool[words + Worker.NATIVE_ID] = worker.native_id
+
+    def _work(self, pool: int, thread: int) -> None:
+        threading.current_thread().name = f"autodispatch-{thread}"
+        self._serve(pool, thread)
 
     def plan(self, library: compiler.Library, words: list[int], interruptible: bool) -> Plan:
         """The callable for a kernel and a header, whose addresses are filled in here."""
         header = np.array(words, np.int64).view(Words)
         header.keeps = library
         header[Header.KERNEL], header[Header.FORK] = library.kernel, self._fork
-        header[Header.POOL] = ctypes.addressof(self._pool)
+        header[Header.POOL], header[Header.STACK_KEY] = (
+            ctypes.addressof(self._pool),
+            self._stack_key,
+        )
         self._start_workers(max(words[Header.MEMBER_THREADS], words[Header.SLAB_THREADS]))
         if interruptible:
             return lambda *args: self._run_interruptibly(header, args)
         return self._function(header)
 
-    def entrance(self, doors: list[Words]) -> Callable[..., Any]:
-        """The callable that goes through whichever of the doors now in the list fits."""
-        return self._new_function(ctypes.addressof(self._enter), (None, doors), None)  # type: ignore[no-any-return]
+    def entrance(self, doors: tuple[Words, ...]) -> Callable[..., Any]:
+        """The callable that goes through the first of these doors that fits."""
+        return self._new_function(ctypes.addressof(self._enter), (None, *doors), None)  # type: ignore[no-any-return]
 
     def _function(self, header: Words) -> Plan:
+        if self.new_array is None:
+            return partial(self._launch_from_python, header)
         return self._new_function(ctypes.addressof(self._launch), header, None)  # type: ignore[no-any-return]
+
+    def _launch_from_python(self, header: Words, *args: Any) -> None:
+        """As the native `launch`, but it asks NumPy where each array's data is."""
+        n_operands = int(header[Header.N_OPERANDS])
+        frame = (_WORD * (Frame.OPERANDS + n_operands))()
+        frame[Frame.HEADER] = header.ctypes.data
+        frame[Frame.FIRST], frame[Frame.STOP] = args[n_operands:] or (0, 1)
+        frame[Frame.OPERANDS :] = [array.ctypes.data for array in args[:n_operands]]
+        self._run(frame)
 
     def _run_interruptibly(self, shared: Words, args: tuple[Any, ...]) -> None:
         """Run the kernel on another thread, so that this one can take Ctrl-C and call it off."""
-        from concurrent.futures import ThreadPoolExecutor, wait
-
         header = shared.copy()
-        with ThreadPoolExecutor(1) as executor:
-            try:
-                running = executor.submit(self._function(header), *args)
-                while wait([running], _SECONDS_BETWEEN_SIGNAL_CHECKS).not_done:
-                    pass
-            finally:
-                header[Header.CANCELLED] = 1
-        running.result()
+        header.keeps = shared
+        call, running = partial(self._function(header), *args), None
+        try:
+            with suppress(OSError):
+                running = SystemThread(call)
+            if running is None:  # An answer that cannot be interrupted is better than none.
+                call()
+            else:
+                running.result()
+        finally:
+            header[Header.CANCELLED] = 1
+            if running is not None:
+                running.wait()
 
 
 def _definer() -> compiler.Definer:

@@ -54,7 +54,7 @@ def table(
     words = np.zeros(Door.SLOTS + len(items) * Slot.SIZE, np.int64).view(Words)
     words.keeps = header, items
     makers = id(np.ndarray), runtime().new_array, id(_BYTE)
-    words[: Door.SLOTS] = id(header), *makers, len(arguments), len(results)
+    words[: Door.SLOTS] = header.ctypes.data, *makers, len(arguments), len(results)
     position = iter(positions)
     for item, slot in zip(items, words[Door.SLOTS :].reshape(-1, Slot.SIZE), strict=True):
         if isinstance(item, Like):
@@ -79,14 +79,14 @@ class Shortcuts:
 
     def __init__(self) -> None:
         self.enter: Callable[..., tuple[Any, ...] | None] = _closed
-        self._tables: list[Words] = []
+        self._tables: tuple[Words, ...] = ()
 
     def open(self, door: Words) -> None:
-        if self.enter is _closed:
-            from autodispatch._routes.cpu.runtime import runtime
+        from autodispatch._routes.cpu.runtime import runtime
 
-            self.enter = runtime().entrance(self._tables)
-        self._tables[:] = [door, *[each for each in self._tables if each is not door]][:_MOST_DOORS]
+        tables = (door, *[each for each in self._tables if each is not door])[:_MOST_DOORS]
+        # A new function, since another thread may be going through the doors of the old one.
+        self.enter, self._tables = runtime().entrance(tables), tables
 
     def clear(self) -> None:
-        self._tables.clear()
+        self.enter, self._tables = _closed, ()

@@ -94,6 +94,10 @@ if sys.platform == "win32":
             raise ctypes.WinError(ctypes.get_last_error())
         _system.CloseHandle(_ADDRESS(handle))
 
+    def new_memory_key() -> int:
+        """Kernels keep nothing for a thread on Windows."""
+        return 0
+
 else:
     _system = ctypes.CDLL(None)
     #: Room for a pthread_attr_t, which takes at most 64 bytes on Linux and macOS.
@@ -110,3 +114,10 @@ else:
         if code:
             raise OSError(code, f"cannot start a thread: {os.strerror(code)}")
         _system.pthread_detach(thread)
+
+    def new_memory_key() -> int:
+        """A pthread key for a block from `malloc`, which is freed when its thread ends."""
+        key = ctypes.c_ulong() if sys.platform == "darwin" else ctypes.c_uint()
+        if code := _system.pthread_key_create(ctypes.byref(key), _system.free):
+            raise OSError(code, f"cannot make a thread-local key: {os.strerror(code)}")
+        return key.value

@@ -9,11 +9,10 @@ from typing import Any
 
 from autodispatch._routes.cpu.abi import (
     CACHE_LINE,
-    MOST_OPERANDS,
     ArrayFlag,
     ArrayWord,
     Door,
-    Header,
+    Frame,
     Slot,
     SlotKind,
 )
@@ -28,34 +27,33 @@ from autodispatch._routes.cpu.codegen.code import (
     Pointer,
     Value,
 )
+from autodispatch._routes.cpu.codegen.frames import new_frame, stack_words
 from autodispatch._routes.cpu.codegen.simd import TYPES
 
-_TYPE = ArrayWord.DATA - 1
 _PLAIN = ArrayFlag.C_CONTIGUOUS | ArrayFlag.ALIGNED
 
 
-def define_enter(module: Any, name: str, launch: Code) -> None:
+def define_enter(module: Any, name: str, run: Code) -> None:
     """enter(doors, args, n_args): a built-in function, by the METH_FASTCALL protocol.
 
-    `doors` is a tuple of None and a list of tables. It goes through the first whose slots the
-    arguments fit. It returns None if there is none, or if a float result is NaN, since that may be
-    due to a bad value that Python should name.
+    `doors` is a tuple of None and then tables. It goes through the first whose slots the arguments
+    fit. It returns None if there is none, or if a float result is NaN, since that may be due to a
+    bad value that Python should name.
+
+    References are safe to borrow, even with no GIL: the caller holds this function, which holds the
+    tuple, whose tables never change and keep all that they point to.
     """
-    fits, go_through = _define_fits(module), _define_go_through(module, launch)
+    fits, go_through = _define_fits(module), _define_go_through(module, run)
     code = Code(module, name, [ADDRESS, ADDRESS, WORD], ADDRESS, exported=True)
-    bound, args, n_args = code.arguments
-    none, tables = (_object(code, "PyTuple_GetItem", bound, index) for index in range(2))
-    with code.each(0, Int(code, code.call("PyList_Size", tables, result=WORD))) as index:
-        table = _object(code, "PyList_GetItem", tables, index)
-        door = table.follow(ArrayWord.DATA)
+    doors, args, n_args = code.arguments
+    none = _object(code, "PyTuple_GetItem", doors, 0)
+    with code.each(1, Int(code, code.call("PyTuple_Size", doors, result=WORD))) as index:
+        door = _object(code, "PyTuple_GetItem", doors, index).follow(ArrayWord.DATA)
         with (
             code.when(n_args.equals(door[Door.N_ARGUMENTS])),
             code.when(code.call(fits, door, args)),
         ):
-            code.call("Py_IncRef", table)  # Another thread may drop it while the kernel runs.
-            result = code.call(go_through, door, args, none)
-            code.call("Py_DecRef", table)
-            code.builder.ret(result)
+            code.builder.ret(code.call(go_through, door, args, none))
     code.builder.ret(_new_reference(none).value)
 
 
@@ -84,15 +82,18 @@ def _define_fits(module: Any) -> Code:
         with code.when(slot[Slot.KIND].equals(SlotKind.SAME)):
             require(given.address.equals(slot[Slot.OBJECT]))
         with code.when(slot[Slot.KIND].differs(SlotKind.SAME)):
-            require(given[_TYPE].equals(door[Door.ARRAY_TYPE]))
+            require(given[ArrayWord.TYPE].equals(door[Door.ARRAY_TYPE]))
             require(given[ArrayWord.DTYPE].equals(slot[Slot.OBJECT]))
             require((_c_int(given, ArrayWord.FLAGS) & _PLAIN).equals(_PLAIN))
             require(_c_int(given, ArrayWord.N_AXES).equals(slot[Slot.N_AXES]))
             with code.each(0, slot[Slot.N_AXES]) as axis:
                 require(given.follow(ArrayWord.SHAPE)[axis].equals(slot[axis + Slot.SHAPE]))
-        with code.when(slot[Slot.KIND].equals(SlotKind.OUT)):
-            require((_c_int(given, ArrayWord.FLAGS) & ArrayFlag.WRITEABLE).differs(0))
-            _require_apart(code, door, args, i, require)
+    with (
+        code.each(0, door[Door.N_ARGUMENTS]) as i,
+        code.when(_slot(door, i)[Slot.KIND].equals(SlotKind.OUT)),
+    ):
+        require((_c_int(args.follow(i), ArrayWord.FLAGS) & ArrayFlag.WRITEABLE).differs(0))
+        _require_apart(code, door, args, i, require)
     code.builder.ret(BIT(1))
     return code
 
@@ -100,28 +101,36 @@ def _define_fits(module: Any) -> Code:
 def _require_apart(
     code: Code, door: Pointer, args: Pointer, index: Int, require: Callable[[Value], None]
 ) -> None:
-    """That argument `index` overlaps no array before it."""
+    """That argument `index` overlaps no other array."""
 
     def span(i: Int) -> tuple[Int, Int]:
         start = args.follow(i)[ArrayWord.DATA]
         return start, start + _slot(door, i)[Slot.N_BYTES]
 
-    with code.each(0, index) as i, code.when(_slot(door, i)[Slot.KIND].differs(SlotKind.SAME)):
+    with (
+        code.each(0, door[Door.N_ARGUMENTS]) as i,
+        code.when(i.differs(index)),
+        code.when(_slot(door, i)[Slot.KIND].differs(SlotKind.SAME)),
+    ):
         (start, stop), (other_start, other_stop) = span(index), span(i)
         require(code.builder.or_(stop <= other_start, other_stop <= start))
 
 
-def _define_go_through(module: Any, launch: Code) -> Code:
+def _define_go_through(module: Any, run: Code) -> Code:
     """go_through(door, args, none) -> the results, or `none`, or null after an exception."""
     code = Code(module, "go_through", [ADDRESS, ADDRESS, ADDRESS], ADDRESS)
     door, args, none = code.arguments
     n_args, n_results = door[Door.N_ARGUMENTS], door[Door.N_RESULTS]
-    operands, results = code.stack(WORD, MOST_OPERANDS), _object(code, "PyTuple_New", n_results)
+    frame, numbers = new_frame(door.follow(Door.HEADER)), stack_words(n_results)
+    operands, results = frame + Frame.OPERANDS, _object(code, "PyTuple_New", n_results)
+
+    def give_up(result: Value) -> None:
+        code.call("Py_DecRef", results)
+        code.builder.ret(result)
 
     def check(made: Pointer) -> Pointer:
         with code.when(made.address.equals(0)):
-            code.call("Py_DecRef", results)
-            code.builder.ret(made.value)
+            give_up(made.value)
         return made
 
     def keep(index: Int, result: Pointer) -> None:
@@ -131,37 +140,33 @@ def _define_go_through(module: Any, launch: Code) -> Code:
     with code.each(0, n_args) as i:
         slot = _slot(door, i)
         with code.when(slot[Slot.KIND].differs(SlotKind.SAME)):
-            operands[slot[Slot.POSITION]] = args.follow(i)
+            operands[slot[Slot.POSITION]] = args.follow(i)[ArrayWord.DATA]
         with code.when(slot[Slot.CARRIED].differs(0)):
-            operands[slot[Slot.POSITION]] = slot.follow(Slot.CARRIED)
+            operands[slot[Slot.POSITION]] = slot.follow(Slot.CARRIED)[ArrayWord.DATA]
 
-    # The launcher reads only an array's data pointer, so a number needs no more of one than that.
-    number, holder = code.stack(TYPES["float64"]), code.stack(WORD, ArrayWord.DATA + 1)
-    holder[ArrayWord.DATA], number.of(WORD)[0] = number, 0
     with code.each(0, n_results) as i:
         slot = _slot(door, n_args + i)
         kind, position = slot[Slot.KIND], slot[Slot.POSITION]
         with code.when(kind.equals(SlotKind.SAME)):
             keep(i, _new_reference(slot.follow(Slot.OBJECT)))
         with code.when(kind.equals(SlotKind.FLOAT)):
-            operands[position] = holder
+            operands[position], numbers[i] = numbers + i, 0
         with code.when(kind.equals(SlotKind.ARRAY)):
             keep(i, array := check(_array_like(door, slot)))
-            operands[position] = array
+            operands[position] = array[ArrayWord.DATA]
         with code.when(kind.equals(SlotKind.ALIGNED)):
-            operands[position] = _aligned_like(door, slot, check, partial(keep, i))
+            operands[position] = _aligned_like(door, slot, check, partial(keep, i))[ArrayWord.DATA]
 
-    plan = door.follow(Door.PLAN)
-    n_operands = plan.follow(ArrayWord.DATA)[Header.N_OPERANDS]
-    code.call("Py_DecRef", check(_object(code, launch, plan, operands, n_operands)))
-    with code.when(code.builder.fcmp_unordered("uno", number.load(), number.load())):
-        code.call("Py_DecRef", results)
-        code.builder.ret(_new_reference(none).value)
+    with code.when(Int(code, code.call(run, frame)).equals(0)):
+        give_up(ADDRESS(None))
     with (
         code.each(0, n_results) as i,
         code.when(_slot(door, n_args + i)[Slot.KIND].equals(SlotKind.FLOAT)),
     ):
-        keep(i, check(_object(code, "PyFloat_FromDouble", number.load())))
+        number = (numbers + i).load(TYPES["float64"])
+        with code.when(code.builder.fcmp_unordered("uno", number, number)):
+            give_up(_new_reference(none).value)
+        keep(i, check(_object(code, "PyFloat_FromDouble", number)))
     code.builder.ret(results.value)
     return code
 

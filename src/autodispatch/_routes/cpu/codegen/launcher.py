@@ -2,19 +2,9 @@
 
 from typing import Any
 
-from llvmlite import ir
-
-from autodispatch._routes.cpu.abi import (
-    CACHE_LINE,
-    MOST_OPERANDS,
-    ArrayWord,
-    Frame,
-    Header,
-    Pool,
-)
+from autodispatch._routes.cpu.abi import CACHE_LINE, ArrayWord, Frame, Header, Pool
 from autodispatch._routes.cpu.codegen.code import (
     ADDRESS,
-    BYTE,
     I32,
     WORD,
     Code,
@@ -23,7 +13,9 @@ from autodispatch._routes.cpu.codegen.code import (
     Pointer,
 )
 from autodispatch._routes.cpu.codegen.door import define_enter
+from autodispatch._routes.cpu.codegen.frames import new_frame, stack_words
 from autodispatch._routes.cpu.codegen.pool import PoolWriter
+from autodispatch._routes.cpu.codegen.stacks import kernel_stack, running_on
 from autodispatch._routes.machine import Target
 
 #: A call whose workspace fits in this takes it from the stack.
@@ -33,54 +25,69 @@ _STACK_BYTES = 64 << 10
 def define_runtime(target: Target, module: Any, prefix: str) -> None:
     """The code that all kernels share."""
     threads = PoolWriter(target, module, prefix)
-    define_enter(module, f"{prefix}enter", _define_launch(threads))
+    run = _define_run(threads)
+    _define_launch(threads, run)
+    define_enter(module, f"{prefix}enter", run)
     code = threads.function("free_spare", [ADDRESS])
     _swap_spare(code.arguments[0], 0)
     code.builder.ret_void()
 
 
-def _define_launch(threads: PoolWriter) -> Code:
+def _define_launch(threads: PoolWriter, run: Code) -> None:
     """launch(header, args, n_args): a built-in Python function, by the METH_FASTCALL protocol.
 
     `args` are the operands, and then either the range of iterations or, for just one, nothing.
     It trusts them, as they were checked when the plan was made for their shapes.
     """
     code = threads.function("launch", [ADDRESS, ADDRESS, WORD], ADDRESS)
-    builder, null = code.builder, ir.Constant(ADDRESS, None)
+    builder, null = code.builder, ADDRESS(None)
     plan, args, n_args = code.arguments
     header = plan.follow(ArrayWord.DATA)
     n_operands = header[Header.N_OPERANDS]
     with code.when(builder.and_(n_args.differs(n_operands), n_args.differs(n_operands + 2))):
         code.call("PyErr_BadArgument", result=I32)
         builder.ret(null)
-    frame = code.stack(WORD, Frame.OPERANDS + MOST_OPERANDS)
-    frame[Frame.HEADER], frame[Frame.FIRST], frame[Frame.STOP] = header, 0, 1
+    frame = new_frame(header)
     with code.each(0, n_operands) as i:
         frame[i + Frame.OPERANDS] = args.follow(i)[ArrayWord.DATA]
     with code.each(n_operands, n_args) as i:
         number = code.call("PyLong_AsLongLong", args.follow(i), result=WORD)
         frame[i - n_operands + Frame.FIRST] = Int(code, number)
+    with code.when(Int(code, code.call(run, frame)).equals(0)):
+        builder.ret(null)
+    code.call("Py_IncRef", plan)
+    builder.ret(plan.value)
 
+
+def _define_run(threads: PoolWriter) -> Code:
+    """run(frame) -> 1, or 0 with an exception set. It needs the GIL, and reads no Python object."""
+    code = threads.function("run", [ADDRESS], WORD)
+    (frame,) = code.arguments
+    header = frame.follow(Frame.HEADER)
     n_threads, pool = header[Header.MEMBER_THREADS], header.follow(Header.POOL)
     n_bytes, heap = n_threads * header[Header.WORKSPACE_BYTES], code.stack(WORD)
-    frame[Frame.WORKSPACE], heap[0] = code.stack(BYTE, _STACK_BYTES), 0
+    stack, heap[0] = kernel_stack(header), 0
     with code.when(n_bytes > _STACK_BYTES):
         _take_workspace(pool, n_bytes, heap)
-        frame[Frame.WORKSPACE] = (heap[0] + CACHE_LINE) & -CACHE_LINE
 
     interpreter, releases = code.stack(WORD), header[Header.RELEASES_GIL].differs(0)
     with code.when(releases):
         interpreter.store(code.call("PyEval_SaveThread", result=ADDRESS))
     mode = code.call(threads.flush_to_zero)
-    kernel = header.follow(Header.KERNEL)
-    code.call(threads.fork, pool, n_threads, kernel, frame, header[Header.MEMBERS])
+    with running_on(stack):
+        local = stack_words((n_bytes.at_most(_STACK_BYTES) + 2 * CACHE_LINE) // 8)
+        block = Int(
+            code, code.builder.select(heap[0].equals(0), local.address.value, heap[0].value)
+        )
+        frame[Frame.WORKSPACE] = (block + CACHE_LINE) & -CACHE_LINE
+        kernel = header.follow(Header.KERNEL)
+        code.call(threads.fork, pool, n_threads, kernel, frame, header[Header.MEMBERS])
     code.call(threads.set_mode, mode)
     with code.when(releases):
         code.call("PyEval_RestoreThread", interpreter.follow(0))
     with code.when(heap[0].differs(0)):
         _swap_spare(pool, heap[0])
-    code.call("Py_IncRef", plan)
-    builder.ret(plan.value)
+    code.builder.ret(WORD(1))
     return code
 
 
@@ -97,7 +104,8 @@ def _take_workspace(pool: Pointer, n_bytes: Int, heap: Pointer) -> None:
     with code.when(heap[0].equals(0)):
         heap.store(code.call("PyMem_RawMalloc", n_bytes + CACHE_LINE, result=ADDRESS))
         with code.when(heap[0].equals(0)):
-            code.builder.ret(code.call("PyErr_NoMemory", result=ADDRESS))
+            code.call("PyErr_NoMemory", result=ADDRESS)
+            code.builder.ret(WORD(0))
         heap.follow(0)[0] = n_bytes
 
 

@@ -5,14 +5,22 @@ VENV ?= .venv
 CUDA ?= cuda13
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench sweep sweep-avx2 test-gpu
+.PHONY: demo test test-avx2 lint bench sweep sweep-avx2 test-gpu
 
 demo: $(VENV)/has-base
 	$(BIN)/autodispatch calibrate --budget 20 --chain 64-100-10:relu
 	$(BIN)/python examples/demo.py
 
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+HASWELL = NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=
+
 test: $(VENV)/has-dev $(VENV)/has-stand-in
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST)
+
+# The tests that depend on a kernel's form or tiles, which differ with the vector registers.
+test-avx2: $(VENV)/has-dev
+	$(HASWELL) $(PYTEST) --routes numba-threads \
+		$(addprefix tests/test_,forms.py inputs.py chains.py training.py)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -29,7 +37,7 @@ bench: $(VENV)/has-bench
 sweep: $(VENV)/has-bench
 	$(MEASURE) benchmarks/sweep.py
 
-AVX2 = NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES= OPENBLAS_CORETYPE=Haswell \
+AVX2 = $(HASWELL) OPENBLAS_CORETYPE=Haswell \
 	XLA_FLAGS=--xla_cpu_max_isa=AVX2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2
 
 sweep-avx2: $(VENV)/has-bench

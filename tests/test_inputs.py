@@ -108,10 +108,23 @@ def test_repeated_calls_of_an_ensemble_tell_shared_rows_from_its_members_own(net
             values, grads = ensemble.value_and_grad(x, y, per_member=per_member)
             assert_close(values, [value for value, _ in expected], "float32")
             assert_close(grads, [grad for _, grad in expected], "float32")
-            assert np.array_equal(ensemble.loss(x, y, per_member=per_member), values)
+            losses = ensemble.loss(x, y, per_member=per_member)
+            assert_close(losses, [value for value, _ in expected], "float32")
         labelled(ensemble, labels)
     with pytest.raises(ValueError, match="label 4 in row 3"):
         labelled(ensemble, labels + 1)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 6, 200])
+def test_loss_and_value_and_grad_agree_to_rounding_and_each_repeats_its_bits(net, route, rows):
+    """They may take different forms of kernel, which add in different orders."""
+    x, y = np.resize(X, (rows, 3)), np.resize(Y, (rows, 4))
+    for model in net, ad.Ensemble([net] * 2):
+        losses = [model.loss(x, y) for _ in range(4)]
+        values, grads = zip(*[model.value_and_grad(x, y) for _ in range(4)], strict=True)
+        for repeats in losses, values, grads:
+            assert len({np.asarray(each).tobytes() for each in repeats}) == 1
+        assert_close(losses[0], values[0], "float32")
 
 
 def test_shortcuts_leak_no_references(net):

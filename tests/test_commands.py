@@ -44,6 +44,18 @@ def test_it_runs_as_a_module():
     assert subprocess.check_output(command, text=True).strip() == ad.__version__
 
 
+@pytest.mark.parametrize("command", [[], ["calibrate"], ["explain"], ["doctor"]])
+def test_h_is_help(command):
+    assert run(*command, "-h").stdout == run(*command, "--help").stdout
+
+
+def test_a_tilde_is_the_home_folder(gpu_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert data("show", "--profile=~/gpu.json", "--plot=~/routes.svg")["path"] == str(gpu_file)
+    assert b"<svg" in (tmp_path / "routes.svg").read_bytes()
+    run("compare", "~/gpu.json", "~/gpu.json")
+
+
 def test_calibrate_installs_a_profile_or_writes_it_elsewhere(profile_file, tmp_path):
     report = data("calibrate", "--budget", 0.1, "--output", tmp_path / "elsewhere.json")
     n_timings = sum(route["timings"] for route in report["routes"].values())

@@ -1,8 +1,10 @@
 """The compiled back end: other CPUs' vectors, large layers, and its cache on disk."""
 
+import compileall
 import os
 import platform
-import signal
+import py_compile
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +15,7 @@ import pytest
 from oracle import assert_close, randomised
 
 import autodispatch as ad
-from autodispatch._routes.cpu import store
+from autodispatch._routes.cpu import cache_key, store
 from autodispatch._routes.machine import cgroup_quotas, target, usable_cores
 
 CALL = """
@@ -103,20 +105,6 @@ def test_the_cache_survives_a_race_and_damage(tmp_path):
     assert first.read_bytes() != content and second.read_bytes()
 
 
-def test_ctrl_c_while_compiling_is_not_lost():
-    from autodispatch._routes.cpu import compiler
-
-    finished = []
-
-    def define(module, prefix):
-        signal.raise_signal(signal.SIGINT)
-        finished.append(True)
-
-    with pytest.raises(KeyboardInterrupt):
-        compiler.load("interrupted", lambda: define)
-    assert finished and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-
-
 def test_a_home_that_cannot_be_written_costs_one_warning(tmp_path):
     (tmp_path / "file").touch()
     output, errors = finish(start(CALL, AUTODISPATCH_HOME=str(tmp_path / "file" / "home")))
@@ -182,13 +170,78 @@ print(threading.active_count())
     assert n_threads == 1 if bound else min(2, usable_cores()) <= n_threads <= usable_cores()
 
 
-def test_the_key_of_a_kernel_covers_the_source_of_every_module_that_generates_it():
-    code = """
-import sys, pathlib, autodispatch._routes.cpu.compiler as compiler
-before = set(sys.modules)
-import autodispatch._routes.cpu.codegen.kernel, autodispatch._routes.cpu.codegen.launcher
-loaded = [sys.modules[name] for name in set(sys.modules) - before if "autodispatch" in name]
-folders = {pathlib.Path(module.__file__).parent for module in loaded}
-print(bool(folders), folders <= {compiler._PACKAGE / name for name in compiler._GENERATORS})
-"""
-    assert finish(start(code))[0] == "True True"
+def kernels_in(home):
+    return sorted(path.read_bytes() for path in (home / "kernels").iterdir())
+
+
+def test_numbas_settings_leave_no_other_code_for_a_later_process(tmp_path):
+    home = {"AUTODISPATCH_HOME": str(tmp_path / "one")}
+    assert finish(start(CALL, **home))[0] == "6.0 True"
+    usual = kernels_in(tmp_path / "one")
+    assert finish(start(CALL, NUMBA_NUM_THREADS="1", **home))[0] == "6.0 False"
+    assert finish(start(CALL, NUMBA_OPT="0", **home))[0] == "6.0 True"
+    # No key can cover what a program sets in Numba itself, so that must not change the code.
+    meddling = "import numba; numba.config.OPT = type(numba.config.OPT)(0)"
+    finish(start(meddling + CALL, AUTODISPATCH_HOME=str(tmp_path / "two")))
+    assert kernels_in(tmp_path / "two") == usual
+
+
+def test_the_key_covers_numbas_version(monkeypatch):
+    before = cache_key.cache_key("kernel", target())
+    versions = {"numba": "0.1", "llvmlite": cache_key.installed_version("llvmlite")}
+    monkeypatch.setattr(cache_key, "installed_version", versions.get)
+    assert cache_key.cache_key("kernel", target()) != before
+
+
+@pytest.mark.parametrize("install", ["source", "bytecode", "zip"])
+def test_the_key_covers_every_module_however_it_is_installed(install, tmp_path):
+    def key(addition):
+        root = tmp_path / "site"
+        shutil.rmtree(root, ignore_errors=True)
+        ignored = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(Path(ad.__file__).parent, root / "autodispatch", ignore=ignored)
+        (root / "autodispatch" / "new" / "folder").mkdir(parents=True)
+        (root / "autodispatch" / "new" / "folder" / "module.py").write_text(addition)
+        if install == "bytecode":
+            by_content = py_compile.PycInvalidationMode.UNCHECKED_HASH
+            compileall.compile_dir(root, legacy=True, quiet=1, invalidation_mode=by_content)
+            for source in list(root.rglob("*.py")):
+                source.unlink()
+        if install == "zip":
+            root = shutil.make_archive(tmp_path / "site", "zip", root)
+        code = "import autodispatch._routes.cpu.cache_key as k; print(k.cache_key('', None))"
+        return finish(start(code, PYTHONPATH=str(root)))[0]
+
+    assert key("x = 1") != key("x = 2")
+
+
+@pytest.mark.parametrize("exposed", [".", "kernels", "kernels/key.kernel"])
+@pytest.mark.parametrize("how", ["everyone", "group", "owner"])
+def test_no_code_is_loaded_from_where_another_user_can_write(exposed, how, tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTODISPATCH_HOME", str(tmp_path))
+    store.write("key", b"code")
+    assert store.read("key") == b"code"
+    path = tmp_path / exposed
+    if how != "everyone" and os.geteuid():
+        pytest.skip("only root can give a file away")
+    if how == "owner":
+        os.chown(path, 12345, -1)
+    else:
+        path.chmod(0o757 if how == "everyone" else 0o775)
+    assert store.read("key") is None
+    if path.is_dir():
+        with pytest.warns(ad.DispatchWarning, match="another user can write"):
+            store.write("key", b"code")
+    else:
+        store.write("key", b"code")
+        assert store.read("key") == b"code"
+
+
+def test_the_cache_works_whatever_the_umask(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTODISPATCH_HOME", str(tmp_path / "new" / "home"))
+    previous = os.umask(0)
+    try:
+        store.write("key", b"code")
+    finally:
+        os.umask(previous)
+    assert store.read("key") == b"code"

@@ -18,6 +18,7 @@ from autodispatch._errors import RouteError
 from autodispatch._routes import places
 from autodispatch._routes.cuda import device
 from autodispatch._routes.machine import Machine
+from autodispatch._routes.protocol import CompileFailed
 from autodispatch._routes.registry import ROUTES
 
 Trial = tuple[Case, str]
@@ -72,7 +73,7 @@ class Bench:
         return seconds
 
     def time(self, case: Case, route: str) -> float | None:
-        """Add a timing, and return it. None if the route declines, or a GPU is short of memory."""
+        """Add a timing, and return it. None if the route declines, or fails to compile or fit."""
         if (case, route) not in self._estimated and self.estimate(case, route) is None:
             return None
         if route != self._last_route:
@@ -83,8 +84,8 @@ class Bench:
             with untraced(route):
                 call, before = self._call(case, route), yardstick()
                 timing = time_call(call, compiled=trial in self._samples)
-        except RouteError:
-            if ROUTES[route].device == "cpu":
+        except RouteError as error:
+            if ROUTES[route].device == "cpu" and not isinstance(error, CompileFailed):
                 raise
             return None
         self._samples.setdefault(trial, []).append(

@@ -28,6 +28,7 @@ from autodispatch._models.explain import network_of, routes
 from autodispatch._routes.cuda import device
 from autodispatch._routes.registry import ROUTES
 from autodispatch._spec.structure import Structure
+from autodispatch._storage import make_folder
 
 #: Shares of the budget: for one call at most, for chains that need no compiling, for crossovers.
 _CALL_SHARE, _UNCOMPILED_SHARE, _CROSSOVER_SHARE = 1 / 4000, 0.05, 0.07
@@ -83,7 +84,7 @@ def _install(profile: Profile, save: bool) -> None:
     if save:
         try:
             path = profile_path()
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(path.parent)
             profile.save(path)
         except (OSError, RuntimeError) as error:  # RuntimeError: the user has no home folder.
             warnings.warn(

@@ -1,6 +1,7 @@
 """A profile as a picture: time against rows, and which route wins where."""
 
-import os
+import io
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from autodispatch._dispatch.environment import Environment
 from autodispatch._dispatch.measurement import Case
 from autodispatch._dispatch.profile import Profile
 from autodispatch._routes.registry import ROUTES
+from autodispatch._storage import write_atomically
 
 #: Okabe and Ito's palette, which the colour-blind can tell apart.
 _COLOURS = dict(zip(ROUTES, ("#0072B2", "#009E73", "#E69F00", "#CC79A7", "#D55E00"), strict=True))
@@ -20,7 +22,7 @@ _MAP_ROWS = np.unique(np.geomspace(1, 1e6, 49).round()).astype(int)
 _MAP_WIDTHS = np.unique(np.geomspace(4, 2048, 19).round()).astype(int)
 
 
-def plot(profile: Profile, path: str | os.PathLike[str]) -> None:
+def plot(profile: Profile, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
@@ -33,7 +35,11 @@ def plot(profile: Profile, path: str | os.PathLike[str]) -> None:
     handles = [Patch(color=_COLOURS[name], label=name) for name in shown]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(ROUTES), frameon=False)
     figure.suptitle(str(profile.fingerprint), parse_math=False)
-    figure.savefig(path, dpi=110)
+    if not path.suffix and not path.exists():  # As Matplotlib would name it.
+        path = path.with_suffix(".png")
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:] or "png", dpi=110)
+    write_atomically(path, picture.getvalue())
 
 
 def _chain_of(case: Case) -> Case:

@@ -27,8 +27,20 @@ from autodispatch._models.explain import routes
 from autodispatch._routes.cuda import device
 from autodispatch._routes.cuda.doctor import diagnose
 from autodispatch._spec.catalogue import OPS
+from autodispatch._storage import make_folder
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _expanded(path: Path | None) -> Path | None:
+    """A shell leaves the `~` of `--output=~/file` as it is."""
+    return path and Path(os.path.expanduser(path))
+
 
 Json = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
 Budget = Annotated[float, Option(metavar="S", help="Seconds to spend, compiling included.")]
@@ -37,7 +49,10 @@ Chains = Annotated[
     Option("--chain", metavar="CHAIN", help="One of your own, as 4-128-128-2:relu. Repeatable."),
 ]
 ProfileFile = Annotated[
-    Path | None, Option("--profile", metavar="F", help="A profile instead of this machine's.")
+    Path | None,
+    Option(
+        "--profile", metavar="F", callback=_expanded, help="A profile instead of this machine's."
+    ),
 ]
 
 
@@ -65,7 +80,9 @@ def _own_cases(chains: list[str] | None) -> list[Case]:
 
 def _check_writable(path: Path, option: str) -> None:
     """Before the work, so that none is lost."""
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+    is_stream = path.exists() and not path.is_file()
+    written = path if is_stream else path.parent
+    if path.is_dir() or not path.parent.is_dir() or not os.access(written, os.W_OK):
         raise ValueError(f"{option} {path} cannot be written; name a file in a writable folder")
 
 
@@ -74,7 +91,10 @@ def calibrate(
     budget: Budget = 60,
     chains: Chains = None,
     output: Annotated[
-        Path | None, Option(metavar="F", help="Write the profile here, and do not install it.")
+        Path | None,
+        Option(
+            metavar="F", callback=_expanded, help="Write the profile here, and do not install it."
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -83,7 +103,7 @@ def calibrate(
         own = _own_cases(chains)
         if output is None:
             output = profile_path()
-            output.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(output.parent)
         _check_writable(output, "the profile")
         profile = calibration.calibrate(budget, chains or (), save=False)
         profile.save(output)
@@ -115,7 +135,9 @@ def explain(
 @app.command()
 def show(
     profile: ProfileFile = None,
-    plot: Annotated[Path | None, Option(metavar="F.png", help="Draw it in this file too.")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="F.png", callback=_expanded, help="Draw it in this file too.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Print a profile's machine, age, errors and crossovers."""

@@ -1,5 +1,7 @@
 """The checks of `doctor` that need no GPU."""
 
+from importlib import import_module
+
 import numpy as np
 
 from autodispatch._dispatch.installed import examine, profile_path
@@ -17,10 +19,11 @@ def check_kernels() -> Finding:
     with use("numpy"):
         expected = net(x)
     try:
+        import_module("numba")  # Cached kernels would run without it.
         with use("numba"):
             agrees = np.allclose(net(x), expected, rtol=1e-4, atol=1e-5)
     except Exception as error:  # A broken install fails in ways that cannot be listed.
-        detail = f"It cannot compile a kernel ({type(error).__name__}: {error})."
+        detail = f"Its routes do not work ({type(error).__name__}: {error})."
         return Finding("Numba", False, detail, "pip install --force-reinstall numba llvmlite")
     detail = "Its kernels agree with NumPy." if agrees else "Its kernels disagree with NumPy."
     return Finding("Numba", agrees, detail)

@@ -11,14 +11,18 @@ from autodispatch._dispatch.residency import Resident, weigh
 from autodispatch._dispatch.settings import current_settings, record
 from autodispatch._errors import RouteError
 from autodispatch._routes import places
+from autodispatch._routes.cpu import availability
+from autodispatch._routes.cpu.route import NumbaRoute
 from autodispatch._routes.cuda import faults
 from autodispatch._routes.places import Array, Place
-from autodispatch._routes.protocol import Device, Fault, Plan, Route
+from autodispatch._routes.protocol import CompileFailed, Device, Fault, Plan, Route
 from autodispatch._routes.registry import ROUTES
 from autodispatch._spec.problem import Problem
 
 T = TypeVar("T")
 _SHRINK, _LEAST_WORKSPACE_BYTES = 4, 256 << 10
+#: The choices that leave it to us which route runs on the CPU.
+_LEFT_TO_US = "auto", "cpu"
 
 
 class Call:
@@ -39,6 +43,8 @@ class Call:
             self.prices = self.prices or self._cpu_prices()
             for reason in set(faults.set_aside.values()) & set(quoted.out.values()):
                 _warn(reason, reason)
+        if self.choice in _LEFT_TO_US and (failure := availability.known_failure()):
+            availability.warn_of(failure)
         if not self.prices:
             reasons = [
                 f"{name}: {reason}"
@@ -53,7 +59,12 @@ class Call:
         best = ROUTES[next(iter(self.prices))]
         self._one_device = all(ROUTES[name].device == best.device for name in self.prices)
         on_host = place is None and best.device == "cpu" and not self.tracing
-        self.direct = self.plan(best) if on_host else None
+        self.direct: Plan | None = None
+        if on_host:
+            try:
+                self.direct = self.plan(best)
+            except CompileFailed as fault:
+                self.direct = self.plan(self._without_kernels(best, fault))
 
     def __call__(self, weights: Resident, *arrays: Array) -> None:
         """Run a problem that only reads the weights, which are its first operand."""
@@ -91,8 +102,8 @@ class Call:
     ) -> T:
         """Choose a route, and call `job` with it and the place where it works.
 
-        After a fault on the GPU, `job` is called again, with smaller chunks or another route. So
-        it must publish its results only when they are whole.
+        After a fault on the GPU or in the compiler, `job` is called again, with smaller chunks or
+        another route. So it must publish its results only when they are whole.
         """
         route = self.choose(residents, writes)
         failed: list[str] = []
@@ -100,6 +111,8 @@ class Call:
             try:
                 result = job(route, None) if route.device == "cpu" else self._on_gpu(job, route)
                 break
+            except CompileFailed as fault:
+                route = self._without_kernels(route, fault)
             except Fault as fault:
                 failed.append(route.name)
                 route = self._fall_back(route, fault, failed)
@@ -147,6 +160,23 @@ class Call:
             raise RouteError(f"route {route.name!r} failed: {fault}") from fault
         _warn(str(fault), "GPU memory" if isinstance(fault, faults.OutOfMemory) else str(fault))
         return ROUTES[names[0]]
+
+    def _without_kernels(self, route: Route, fault: CompileFailed) -> Route:
+        """The array route, which this problem keeps to from now on, or raise `RouteError`."""
+        if not isinstance(route, NumbaRoute):  # It came from a callback.
+            raise fault
+        if self.choice not in _LEFT_TO_US:
+            # Still a CompileFailed, since the route may have been forced by an enclosing job.
+            raise CompileFailed(
+                f"use({self.choice!r}) cannot run this {self.problem.task.op} ({fault}); "
+                f"use 'auto' to let another route run it"
+            ) from fault
+        prices = self.prices.items()
+        self.prices = {
+            name: seconds for name, seconds in prices if not isinstance(ROUTES[name], NumbaRoute)
+        } or self.prices
+        availability.warn_of(str(fault))
+        return ROUTES["numpy"]
 
     def _cpu_prices(self) -> dict[str, float]:
         return quote(self.problem, self._data_on, "cpu", self.environment).prices

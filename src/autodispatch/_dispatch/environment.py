@@ -11,6 +11,7 @@ from autodispatch._dispatch.cost import CostModel
 from autodispatch._dispatch.installed import installed_profile
 from autodispatch._dispatch.profile import Profile
 from autodispatch._dispatch.settings import check_choice
+from autodispatch._routes.cpu import availability
 from autodispatch._routes.cuda import device
 from autodispatch._routes.machine import (
     DEFAULT_WORKSPACE_BYTES,
@@ -126,11 +127,12 @@ def set_workspace(n_bytes: int | None) -> None:
 
     It also frees the workspace that the CPU kernels keep between calls.
     """
-    from autodispatch._routes.cpu.runtime import free_workspace
-
     _process.workspace_bytes = _limit(n_bytes, DEFAULT_WORKSPACE_BYTES, "set_workspace")
     refresh()
-    free_workspace()
+    if availability.known_failure() is None:
+        from autodispatch._routes.cpu.runtime import free_workspace
+
+        free_workspace()
 
 
 if hasattr(os, "register_at_fork"):

@@ -10,7 +10,8 @@ from autodispatch._dispatch.profile import Profile
 from autodispatch._dispatch.residency import Resident, weigh
 from autodispatch._dispatch.settings import current_settings
 from autodispatch._errors import RouteError
-from autodispatch._routes import cuda, places
+from autodispatch._routes import places
+from autodispatch._routes.cpu import availability
 from autodispatch._routes.protocol import Device
 from autodispatch._routes.registry import ROUTES
 from autodispatch._spec.problem import Problem
@@ -60,9 +61,11 @@ def _add_moves(problem: Problem, quoted: Quote, weights: Resident, model: CostMo
 
 
 def working_routes() -> list[str]:
-    """Each GPU route among them has been compared with the CPU."""
-    names = [name for name, route in ROUTES.items() if route.device == "cpu"]
-    for route in cuda.ROUTES:
+    """The shared CPU code has been loaded, and each GPU route compared with the CPU."""
+    if reason := availability.failure():
+        availability.warn_of(reason)
+    names = []
+    for route in ROUTES.values():
         if route.unavailable() is None:
             if (reason := route.check()) is None:
                 names.append(route.name)

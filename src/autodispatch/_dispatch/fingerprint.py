@@ -1,18 +1,18 @@
 """What a profile's timings depend on, found without importing Numba or CuPy."""
 
 import os
-import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 from autodispatch._routes.cuda.device import GpuInfo
 from autodispatch._routes.machine import Gpu, Machine, Vectors, target
+from autodispatch._routes.sheltered import sheltered
+from autodispatch._routes.versions import installed_version
 
 
 @dataclass(frozen=True)
@@ -75,17 +75,6 @@ def _library_versions() -> dict[str, str]:
         "autodispatch": sys.modules["autodispatch"].__version__,
         "python": f"{sys.version_info.major}.{sys.version_info.minor}",
         "numpy": np.__version__,
-        "numba": _installed_version("numba"),
-        "llvmlite": _installed_version("llvmlite"),
+        "numba": sheltered(lambda: installed_version("numba")),
+        "llvmlite": sheltered(lambda: installed_version("llvmlite")),
     }
-
-
-def _installed_version(package: str) -> str:
-    """From the name of the folder beside the package, since `importlib.metadata` is slow."""
-    spec, pattern = find_spec(package), re.compile(rf"{package}-(.+)\.dist-info")
-    if spec is not None and spec.origin is not None:
-        with suppress(OSError):
-            beside = os.listdir(Path(spec.origin).parent.parent)
-            if len(found := [match[1] for match in map(pattern.fullmatch, beside) if match]) == 1:
-                return found[0]
-    return str(__import__(package).__version__)

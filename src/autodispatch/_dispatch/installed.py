@@ -3,13 +3,15 @@
 import os
 import warnings
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 from autodispatch._dispatch.fingerprint import Fingerprint, hardware_key
 from autodispatch._dispatch.profile import Profile
 from autodispatch._errors import DispatchWarning
 from autodispatch._routes.cuda.device import GpuInfo
-from autodispatch._routes.machine import MOST_THREADS, usable_cores
+from autodispatch._routes.machine import MOST_THREADS, target, usable_cores
+from autodispatch._routes.versions import ABSENT
 from autodispatch._storage import home
 
 _warned: set[str] = set()
@@ -53,6 +55,8 @@ def examine(path: Path, found: GpuInfo | None) -> tuple[Profile, str | None]:
     """
     profile = Profile.load(path)
     then, now = profile.fingerprint, Fingerprint.here(min(usable_cores(), MOST_THREADS), found)
+    if target().failure:  # Only LLVM can tell the vectors, and its absence has its own warning.
+        now = replace(now, vectors=then.vectors)
     for name, was in then.hardware.items():
         if was and (present := now.hardware[name]) and was != present:
             raise ValueError(
@@ -62,7 +66,7 @@ def examine(path: Path, found: GpuInfo | None) -> tuple[Profile, str | None]:
     changes = [
         f"{library} {was} -> {now.versions[library]}"
         for library, was in then.versions.items()
-        if now.versions.get(library, was) != was
+        if now.versions.get(library, was) not in (was, ABSENT)
     ]
     if now.cores > then.cores:
         changes.append(f"cores {then.cores} -> {now.cores}")

@@ -1,5 +1,6 @@
 """What each route would cost."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -35,11 +36,11 @@ def quote(problem: Problem, data_on: Device, choice: str, environment: Environme
     """Prices in this process. The GPU is started only once a call would go to it."""
     compared = knows_gpu(environment.model)
     if not environment.gpu_asleep:
-        quoted = price(problem, data_on, choice, environment, ask=True)
+        quoted = price(problem, data_on, choice, environment, ask=["cpu", "gpu"])
     elif data_on == "gpu" or choice in _GPU_CHOICES:
         return quote(problem, data_on, choice, start_gpu())
     else:
-        quoted = price(problem, data_on, choice, environment)
+        quoted = price(problem, data_on, choice, environment, ask=["cpu"])
         if on_gpu := [name for name in quoted.parts if ROUTES[name].device == "gpu"]:
             if next(iter(quoted.prices)) in on_gpu:
                 return quote(problem, data_on, choice, start_gpu())
@@ -60,9 +61,12 @@ def price(
     choice: str,
     environment: Environment,
     *,
-    ask: bool = False,
+    ask: Collection[Device] = (),
 ) -> Quote:
-    """Prices with the data's copies, but not the weights'. Only with `ask` is any device asked."""
+    """Prices with the data's copies, but not the weights'.
+
+    Only the routes on the devices in `ask` are asked whether they work in this process.
+    """
     model, compared = environment.model, knows_gpu(environment.model)
     works: dict[str, Work] = {}
     out = {}
@@ -71,7 +75,7 @@ def price(
             out[name] = f"use({choice!r}) is in force"
         elif choice == "auto" and route.device != data_on and not compared:
             out[name] = f"no GPU has been calibrated, so data on the {data_on.upper()} stays there"
-        elif ask and (reason := route.unavailable()):
+        elif route.device in ask and (reason := route.unavailable()):
             out[name] = reason
         else:
             try:

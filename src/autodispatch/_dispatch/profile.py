@@ -63,7 +63,7 @@ class Profile:
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Profile":
         """Read any machine's profile. A file that is not a sound one raises ValueError."""
-        with open(os.fspath(path), "rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             content = file.read(MOST_BYTES + 1)
         try:
             if len(content) > MOST_BYTES:

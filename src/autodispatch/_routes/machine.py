@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from autodispatch._routes.sheltered import sheltered
+
 DEFAULT_WORKSPACE_BYTES = 256 << 20
 MOST_THREADS = 256
 
@@ -41,6 +43,8 @@ class Target:
     triple: str
     cpu: str
     features: str
+    #: Why LLVM could not be asked. Then nothing else is known, and nothing can be compiled.
+    failure: str | None = None
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -74,7 +78,15 @@ _FEATURES_BY_NAME = {
 @cache
 def target() -> Target:
     """This CPU, or the one named by Numba's own variables, found without importing Numba."""
-    import llvmlite.binding as llvm
+    return sheltered(_ask_llvm)
+
+
+def _ask_llvm() -> Target:
+    try:
+        import llvmlite.binding as llvm
+    except Exception as error:  # A broken install fails in ways that cannot be listed.
+        reason = f"Numba's llvmlite cannot be imported ({type(error).__name__}: {error})"
+        return Target("", "unknown", "", reason)
 
     cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
     features = os.environ.get("NUMBA_CPU_FEATURES", "" if cpu.lower() == "generic" else None)

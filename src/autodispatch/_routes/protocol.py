@@ -20,7 +20,11 @@ class Declined(Exception):
 
 
 class Fault(RouteError):
-    """A GPU failed during a call, which may be made again on the CPU. The message says how."""
+    """A route failed during a call, which may be made again on another. The message says how."""
+
+
+class CompileFailed(Fault):
+    """There is no CPU kernel to be had for this problem."""
 
 
 class Route(Protocol):
@@ -30,10 +34,13 @@ class Route(Protocol):
     estimates: Mapping[str, float]
 
     def unavailable(self) -> str | None:
-        """Why this process cannot use the route, or None if it can."""
+        """Why this process cannot use the route, as far as is known, or None if it can."""
+
+    def check(self) -> str | None:
+        """As `unavailable`, once the route has been tried."""
 
     def work(self, problem: Problem, machine: Machine) -> Work:
         """Count the work, with no device present and nothing compiled, or raise `Declined`."""
 
     def plan(self, problem: Problem, machine: Machine) -> Plan:
-        """Compile, if need be, and return a callable that any thread may use."""
+        """Compile, if need be, and return a callable that any thread may use, or raise `Fault`."""

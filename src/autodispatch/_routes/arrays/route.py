@@ -11,6 +11,7 @@ from autodispatch._routes.arrays.blas import blas_threads
 from autodispatch._routes.arrays.interpreter import Interpreter
 from autodispatch._routes.arrays.script import Script, bytes_per_row
 from autodispatch._routes.arrays.work import NUMPY_ESTIMATES, numpy_work
+from autodispatch._routes.cpu import availability
 from autodispatch._routes.machine import Machine
 from autodispatch._routes.protocol import Device, Plan, Work
 from autodispatch._spec.problem import Problem
@@ -28,6 +29,9 @@ class NumpyRoute:
     def unavailable(self) -> None:
         return None
 
+    def check(self) -> None:
+        return None
+
     def work(self, problem: Problem, machine: Machine) -> Work:
         chunk_bytes = min(machine.workspace_bytes, _CHUNK_BYTES)
         return numpy_work(problem, machine, chunk_bytes, bytes_per_row(problem.task.program))
@@ -37,11 +41,7 @@ class NumpyRoute:
         shapes = [problem.shape(operand) for operand in script.program.operands]
         workspace_bytes = min(machine.workspace_bytes, _CHUNK_BYTES)
         threads = blas_threads(machine.threads)
-        float_mode: Callable[[], AbstractContextManager[None]] = nullcontext
-        if problem.task.op == "step":  # Decay drives weights and moments into the slow denormals.
-            from autodispatch._routes.cpu.runtime import flushing_denormals
-
-            float_mode = flushing_denormals
+        float_mode = _training_mode() if problem.task.op == "step" else nullcontext
 
         def run(*args: Any) -> None:
             with np.errstate(all="ignore"), threads, float_mode():
@@ -49,3 +49,13 @@ class NumpyRoute:
                 Interpreter(script, problem, np, arrays).run(workspace_bytes, *args[len(shapes) :])
 
         return run
+
+
+def _training_mode() -> Callable[[], AbstractContextManager[None]]:
+    """Decay drives weights and moments into the slow denormals, which native code can flush."""
+    if reason := availability.failure():
+        availability.warn_of(reason)
+        return nullcontext
+    from autodispatch._routes.cpu.runtime import flushing_denormals
+
+    return flushing_denormals

@@ -3,30 +3,29 @@
 A process that finds all its kernels on disk never imports Numba.
 """
 
-import hashlib
 import os
-import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
 
+from autodispatch._errors import DispatchWarning
 from autodispatch._routes.cpu import store
-from autodispatch._routes.machine import target
+from autodispatch._routes.cpu.cache_key import cache_key
+from autodispatch._routes.machine import Target, target
+from autodispatch._routes.protocol import CompileFailed
+from autodispatch._routes.sheltered import sheltered
 
 #: Defines functions in an llvmlite module, starting the names of those it exports with a prefix.
 Definer = Callable[[Any, str], None]
 
-_PACKAGE = Path(__file__).parents[2]
-#: The folders whose source decides what is generated.
-_GENERATORS = "_spec", "_routes", "_routes/cpu", "_routes/cpu/codegen"
 lock = threading.RLock()
+#: Why each library that failed did so. Another try would cost as much, and end the same way.
+_failures: dict[str, str] = {}
 
 
 class Library:
@@ -50,74 +49,64 @@ class Library:
 
 
 def load(description: str, definer: Callable[[], Definer], *sources: Path) -> Library:
-    """The library that `description` names. Its generator may have more folders of `sources`."""
-    folders = {*(_PACKAGE / name for name in _GENERATORS), *sources}
-    versions = llvmlite.__version__, sys.implementation.cache_tag, object.__basicsize__
-    facts = description, target(), versions, [_digest(folder) for folder in sorted(folders)]
-    key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-    prefix = f"autodispatch_{key}_"
-    with lock:
+    """The library that `description` names, or raise `CompileFailed`.
+
+    `sources` are any files outside the package that its generator depends on.
+    """
+    return sheltered(partial(_load, description, definer, target(), sources))
+
+
+def _load(
+    description: str, definer: Callable[[], Definer], cpu: Target, sources: tuple[Path, ...]
+) -> Library:
+    if description in _failures:
+        raise CompileFailed(_failures[description])
+    try:
+        key = cache_key(description, cpu, *sources)
+        prefix = f"autodispatch_{key}_"
         if (object_code := store.read(key)) is None:
-            object_code = _compile(definer(), prefix)
+            object_code = _compile(definer(), prefix, cpu)
             store.write(key, object_code)
         return Library(object_code, prefix)
+    except DispatchWarning:  # The caller has asked for these to be raised.
+        raise
+    except Exception as error:  # A broken install fails in ways that cannot be listed.
+        _failures[description] = f"Numba cannot compile a kernel ({type(error).__name__}: {error})"
+        raise CompileFailed(_failures[description]) from error
 
 
-@cache
-def _digest(folder: Path) -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
-    return hashlib.sha256(sources).hexdigest()
+def _compile(define: Definer, prefix: str, cpu: Target) -> bytes:
+    """Object code from a code generator of our own, since Numba's keeps the user's settings."""
+    from numba.core import codegen, compiler_lock, config
 
-
-@contextmanager
-def _ctrl_c_postponed() -> Iterator[None]:
-    """LLVM hands over the object code in a ctypes callback, which would swallow the interrupt."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    received: list[tuple[Any, ...]] = []
-    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if received:
-        handler(*received[0])
-
-
-def _compile(define: Definer, prefix: str) -> bytes:
-    """Object code for a Numba function that consists of one intrinsic, which emits our IR."""
-    import numba
-    from numba.extending import intrinsic
-
-    libraries = []
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        define(builder.module, prefix)
-        libraries.append(context.active_code_library)
-        return context.get_dummy_value()
-
-    body = intrinsic(lambda typing_context: (numba.void(), generate))
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    # What njit makes, but even under NUMBA_DISABLE_JIT: there is no Python to fall back on.
-    function = numba.core.registry.CPUDispatcher(
-        lambda: body(), targetoptions={"nopython": True, **options}
-    )
-    # The IR is already tiled and vectorised. Numba's optimising passes double the time to compile
-    # it and leave its speed as it was. Only the holder of Numba's lock reads their setting.
-    with numba.core.compiler_lock.global_compiler_lock, _ctrl_c_postponed():
-        level, numba.config.OPT = numba.config.OPT, type(numba.config.OPT)(0)
-        try:
-            function.compile(numba.void())
-        finally:
-            numba.config.OPT = level
-    _, _, (object_code, _) = libraries[0].serialize_using_object_code()
+    level = type(config.OPT)
+    with compiler_lock.global_compiler_lock:  # Only its holder reads the settings.
+        with _configured(config, OPT=level(3), CPU_NAME=cpu.cpu, CPU_FEATURES=cpu.features):
+            library = codegen.JITCPUCodegen(prefix).create_library(prefix)
+        library.enable_object_caching()
+        module = library.create_ir_module(prefix)
+        define(module, prefix)
+        # The IR is already tiled and vectorised. The optimising passes double the time to compile
+        # it and leave its speed as it was.
+        with _configured(config, OPT=level(0), LOOP_VECTORIZE=0, SLP_VECTORIZE=0):
+            library.add_ir_module(module)
+            library.finalize()
+        _, _, (object_code, _) = library.serialize_using_object_code()
     return bytes(object_code)
 
 
+@contextmanager
+def _configured(config: Any, **settings: object) -> Iterator[None]:
+    previous = {name: getattr(config, name) for name in settings}
+    vars(config).update(settings)
+    try:
+        yield
+    finally:
+        vars(config).update(previous)
+
+
 if hasattr(os, "register_at_fork"):
-    # A child must not inherit a compilation half done, and the locks that go with it.
+    # A child must not inherit a lock that another thread holds.
     os.register_at_fork(
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )

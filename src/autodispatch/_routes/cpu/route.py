@@ -6,13 +6,14 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from autodispatch._routes.cpu import availability
 from autodispatch._routes.cpu.abi import Header
 from autodispatch._routes.cpu.amounts import ESTIMATES
 from autodispatch._routes.cpu.geometry import Form, geometry
 from autodispatch._routes.cpu.schedule import Schedule, schedule
 from autodispatch._routes.cpu.work import count_work
 from autodispatch._routes.machine import Machine, target
-from autodispatch._routes.protocol import Device, Plan, Work
+from autodispatch._routes.protocol import CompileFailed, Device, Plan, Work
 from autodispatch._spec.problem import Problem, Task
 
 if TYPE_CHECKING:
@@ -30,8 +31,11 @@ class NumbaRoute:
     def __init__(self, name: str, threaded: bool) -> None:
         self.name, self._threaded = name, threaded
 
-    def unavailable(self) -> None:
-        return None
+    def unavailable(self) -> str | None:
+        return availability.known_failure()
+
+    def check(self) -> str | None:
+        return availability.failure()
 
     def _schedule(self, problem: Problem, machine: Machine) -> Schedule:
         return schedule(problem, machine, machine.threads if self._threaded else 1)
@@ -40,6 +44,8 @@ class NumbaRoute:
         return count_work(problem, machine.vectors, self._schedule(problem, machine))
 
     def plan(self, problem: Problem, machine: Machine) -> Plan:
+        if reason := self.check():
+            raise CompileFailed(reason)
         from autodispatch._routes.cpu.runtime import runtime
 
         program, plan = problem.task.program, self._schedule(problem, machine)
@@ -71,5 +77,5 @@ def _kernel(task: Task, form: Form) -> "Library":
         layout = geometry(task.program, target().vectors, form)
         return partial(define_kernel, task.program, layout, target())
 
-    source = Path(str(sys.modules[type(task).__module__].__file__)).parent
+    source = Path(str(sys.modules[type(task).__module__].__file__))
     return compiler.load(f"{task!r}, {form.name}", definer, source)

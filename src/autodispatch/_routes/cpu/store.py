@@ -2,13 +2,14 @@
 
 import hashlib
 import os
+import stat
 import warnings
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from autodispatch._errors import DispatchWarning
-from autodispatch._storage import home, write_atomically
+from autodispatch._storage import home, make_folder, others_can_write, write_atomically
 
 #: Room for a few thousand kernels. Beyond it, those unused for longest go.
 CAPACITY_BYTES = 64 << 20
@@ -23,10 +24,31 @@ def _seal(key: str, object_code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + object_code).digest()
 
 
+def _exposed_folder() -> Path | None:
+    """The folder, if any, through which another user could plant code for us to run."""
+    folder, kernels = home(), home() / "kernels"
+    status = folder.stat()
+    # In a sticky folder, as /tmp is, nobody else can replace what is ours.
+    if others_can_write(folder, status) and not status.st_mode & stat.S_ISVTX:
+        return folder
+    return kernels if others_can_write(kernels, kernels.stat()) else None
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    """Opening a FIFO would wait for a writer."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+
+
 def read(key: str) -> bytes | None:
-    """The entry's code, unless it is missing or damaged."""
+    """The entry's code, unless it is missing or damaged, or another user could have written it."""
     try:
-        content = _path(key).read_bytes()
+        if _exposed_folder():
+            return None
+        with open(_path(key), "rb", opener=_open_at_once) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode) or others_can_write(_path(key), status):
+                return None
+            content = file.read()
     except (OSError, RuntimeError):  # RuntimeError: the user has no home folder.
         return None
     object_code = content[_SEAL_BYTES:]
@@ -40,8 +62,11 @@ def read(key: str) -> bytes | None:
 def write(key: str, object_code: bytes) -> None:
     try:
         path = _path(key)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, _seal(key, object_code) + object_code)
+        make_folder(path.parent)
+        if folder := _exposed_folder():
+            raise PermissionError(f"another user can write to {folder}")
+        path.unlink(missing_ok=True)  # Whatever is there was refused, so keep nothing of it.
+        write_atomically(path, _seal(key, object_code) + object_code, mode=0o644)
         _prune(path.parent)
     except (OSError, RuntimeError) as error:
         _warn_once(getattr(error, "strerror", None) or str(error))
@@ -51,7 +76,7 @@ def write(key: str, object_code: bytes) -> None:
 def _warn_once(cause: str) -> None:
     warnings.warn(
         f"compiled kernels cannot be saved ({cause}), so each process will compile them again; "
-        f"set AUTODISPATCH_HOME to a writable folder",
+        f"set AUTODISPATCH_HOME to a folder that you, and only you, can write to",
         DispatchWarning,
         stacklevel=2,
     )

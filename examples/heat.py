@@ -87,7 +87,7 @@ def times_in(table, header, columns):
         return table.numbers([header], columns)[0]
     if any(map(tables.is_number, labels)):
         odd = next(label for label in labels if not tables.is_number(label))
-        table.refuse(f"it must hold numbers, but has {odd!r} among them; correct it", header)
+        table.refuse(f"the time {odd!r} is not a number, as others are; correct it", header)
     found = [TIME.findall(label) for label in labels]
     if len({TIME.sub("0", label) for label in labels}) > 1 or len(found[0]) != 1:
         return None

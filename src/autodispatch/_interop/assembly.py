@@ -18,6 +18,9 @@ class Affine(NamedTuple):
     mul: Array
     add: Array
 
+    def then(self, step: "Affine") -> "Affine":
+        return Affine(self.mul * step.mul, self.add * step.mul + step.add)
+
 
 class Linear(NamedTuple):
     """x W + b. An `incidental` one only picks or sums features, and joins a neighbour if it can."""
@@ -25,6 +28,12 @@ class Linear(NamedTuple):
     w: Array
     b: Array | None = None
     incidental: bool = False
+
+    def after(self, scaling: Affine) -> "Linear":
+        """The step that gives the same from x once that is scaled, by factors other than 0."""
+        w = self.w / scaling.mul[:, None]
+        b = (0 if self.b is None else self.b) - scaling.add @ w
+        return Linear(w, b if b.any() else None, self.incidental)
 
 
 Step = Affine | Linear | Activation
@@ -58,8 +67,7 @@ class _Assembly:
 
     def take(self, step: Step) -> None:
         if isinstance(step, Affine):
-            mul, add = self.pending
-            self.pending = Affine(mul * step.mul, add * step.mul + step.add)
+            self.pending = self.pending.then(step)
         elif isinstance(step, Linear):
             self.linear(step)
         elif step != "identity":
@@ -92,6 +100,21 @@ class _Assembly:
             w, b, incidental = last.linear
             b = _plus(None if b is None else b * waiting.mul, waiting.add + np.zeros(self.width))
             last.linear = Linear(w * waiting.mul, b, incidental)
+        if last and len(self.layers) == 1 and last.linear.incidental:
+            self.lift_scaling(last)
+
+    def lift_scaling(self, first: _Layer) -> None:
+        """Move the scaling of features that were only picked from the input to the leading step.
+
+        A shift that is left in a bias meets the input after that has been rounded.
+        """
+        w, b, _ = first.linear
+        if b is None or np.count_nonzero(w, axis=0).max() > 1:
+            return
+        is_picked, pick = w.any(axis=1), (w != 0).argmax(axis=1)
+        mul = np.where(is_picked, w[np.arange(len(w)), pick], 1)
+        scaling = Affine(mul, np.where(is_picked, b[pick], 0))
+        self.leading, first.linear = self.leading.then(scaling), first.linear.after(scaling)
 
     def settle(self) -> Affine:
         """Take the pending step. A factor within rounding of 1, as in sqrt(2) / sqrt(2), is 1."""
@@ -116,11 +139,29 @@ def _plus(bias: Array | None, extra: Array) -> Array | None:
     return bias + extra
 
 
-def assemble(n_in: int, steps: Iterable[Step], dtype: Any) -> Chain:
+def _leading_scale(step: Affine, input_dtype: Any) -> Scale:
+    """Its centre, -add / mul, is the source's own to the last bit if that was a float32.
+
+    A constant feature is often divided by a tiny epsilon, which would magnify that bit.
+    """
+    if np.dtype(input_dtype) != np.float32:
+        return Scale(*step)
+    mul, add = step
+    centre = (-add / mul).astype(np.float32).astype(np.float64)
+    is_source = np.isclose(centre * mul, -add, rtol=4 * np.finfo(np.float64).eps, atol=0)
+    # (c mul) / mul misses c for one mul in ten, but never if c mul is exact: 24 bits times 29.
+    fraction, exponent = np.frexp(mul)
+    shorter = np.ldexp(np.round(np.ldexp(fraction, 29)), exponent - 29)
+    mul = np.where(is_source & (centre * mul / mul != centre), shorter, mul)
+    return Scale._rounding(mul, np.where(is_source, -centre * mul, add), "float32")
+
+
+def assemble(n_in: int, steps: Iterable[Step], dtype: Any, input_dtype: Any = None) -> Chain:
     """The chain that takes these steps, whose arrays are float64 so that folding rounds once.
 
     An affine step at either end becomes a `Scale`, and elsewhere joins a neighbouring layer.
     An activation that follows no linear step gets a layer whose W is the identity.
+    A leading `Scale` first rounds to `input_dtype`, which by default is `dtype`.
     """
     assembly = _Assembly(n_in, np.dtype(dtype))
     with np.errstate(all="ignore"):
@@ -128,10 +169,9 @@ def assemble(n_in: int, steps: Iterable[Step], dtype: Any) -> Chain:
             assembly.take(step)
         if not assembly.layers:
             raise ValueError("it has no dense layer")
-        first, last = (
-            [] if end is _UNCHANGED else [Scale(*end)]
-            for end in (assembly.leading, assembly.settle())
-        )
+        leading, trailing = assembly.leading, assembly.settle()
+        first = [] if leading is _UNCHANGED else [_leading_scale(leading, input_dtype or dtype)]
+        last = [] if trailing is _UNCHANGED else [Scale(*trailing)]
         chain = Chain(*first, *map(assembly.dense, assembly.layers), *last, dtype=dtype, seed=0)
     if not np.isfinite(chain._weights.on(None)).all():
         raise ValueError(f"some of its weights are not finite in {chain.dtype}")

@@ -45,8 +45,10 @@ def save(model: Network | NeuralODE, path: FilePath, optimizer: Optimizer | None
     tensors = _layer_tensors(net)
     description: dict[str, Any] = {
         "dtype": net.dtype.name,
-        "layers": [_describe(layer) for layer in net._blueprints[0]],
+        "layers": [_describe(layers) for layers in zip(*net._blueprints, strict=True)],
     }
+    if net._columns is not None:
+        description["columns"] = net._columns
     if net._members:
         description["ensemble"] = {"members": net._members[0], "diverged": net._diverged}
     if isinstance(model, NeuralODE):
@@ -101,9 +103,11 @@ def _snapshot(net: Network, optimizer: Optimizer | None) -> tuple[Network, dict[
     return frozen, twin.__getstate__()
 
 
-def _describe(layer: Dense | Scale) -> dict[str, Any]:
-    if isinstance(layer, Scale):
-        return {"type": "Scale"}
+def _describe(layers: Sequence[Any]) -> dict[str, Any]:
+    """One layer of each member."""
+    if isinstance(layer := layers[0], Scale):
+        dtypes = [scale._rounds_to for scale in layers]
+        return {"type": "Scale", "rounds_to": dtypes} if any(dtypes) else {"type": "Scale"}
     return {
         "type": "Dense",
         "n_in": layer.n_in,
@@ -143,6 +147,8 @@ def _read(path: FilePath) -> tuple[Model, Optimizer | None]:
         try:
             description = json.loads(text)
             net = _network(description, tensors)
+            if "columns" in description:
+                net._columns = _columns(description["columns"], net._structure.n_in)
             optimizer = _optimizer(description.get("optimizer"), tensors, net)
             if tensors:
                 raise ValueError(f"its tensor {quoted(min(tensors))} belongs to no layer")
@@ -186,6 +192,12 @@ def _network(description: dict[str, Any], tensors: Tensors) -> Chain | Ensemble:
     return net
 
 
+def _columns(names: Any, n_in: int) -> tuple[str, ...]:
+    if not isinstance(names, list) or [type(name) for name in names] != [str] * n_in:
+        raise ValueError(f"its columns are {quoted(names)}, not a name for each of {n_in} features")
+    return tuple(names)
+
+
 def _layers(
     entry: dict[str, Any], prefix: str, tensors: Tensors, dtype: str, members: tuple[int, ...]
 ) -> Layers:
@@ -196,7 +208,14 @@ def _layers(
         return array if members else array[None]
 
     if entry["type"] == "Scale":
-        return tuple(map(Scale, each("mul", "float64"), each("add", "float64")))
+        muls, adds = each("mul", "float64"), each("add", "float64")
+        dtypes = entry.get("rounds_to", [None] * len(muls))
+        is_list = isinstance(dtypes, list) and len(dtypes) == len(muls)
+        if not is_list or not all(name in (None, "float32") for name in dtypes):
+            raise ValueError(
+                f'{prefix} rounds to {quoted(dtypes)}, not to "float32" or null for each member'
+            )
+        return tuple(map(Scale._rounding, muls, adds, dtypes))
     if entry["type"] != "Dense":
         raise ValueError(f"{prefix} has the unknown type {quoted(entry['type'])}")
     weights = each("weight", dtype)

@@ -8,6 +8,7 @@ import numpy as np
 from autodispatch._interop.limits import FilePath
 from autodispatch._interop.onnx_erf import ERF
 from autodispatch._interop.onnx_package import onnx
+from autodispatch._models.centring import centred
 from autodispatch._models.chain import Chain
 from autodispatch._models.layers import Dense, Scale, name_and_constant
 from autodispatch._spec.activations import SOFTPLUS_LINEAR_FROM
@@ -50,7 +51,9 @@ def to_onnx(chain: Chain, path: FilePath) -> None:
     """Write a model from "input" of shape (batch, n_in) to "output" of shape (batch, n_out)."""
     graph, x = _Graph(chain.dtype), "input"
     for index, layer in enumerate(chain.layers):
-        if isinstance(layer, Scale):
+        if isinstance(layer, Scale) and index == 0:
+            x = _leading_scale(graph, layer, x)
+        elif isinstance(layer, Scale):
             x = graph("Mul", x, graph.constant(layer.mul, f"layers.{index}.mul"))
             x = graph("Add", x, graph.constant(layer.add, f"layers.{index}.add"))
         else:
@@ -75,6 +78,18 @@ def to_onnx(chain: Chain, path: FilePath) -> None:
         model.functions.append(ERF)
         model.opset_import.append(helper.make_opsetid(ERF.domain, 1))
     write_atomically(path, model.SerializeToString())
+
+
+def _leading_scale(graph: _Graph, scale: Scale, x: str) -> str:
+    """(x - centre) mul + rest, with the constants that the chain itself uses."""
+    if scale._rounds_to and graph.dtype == np.float64:
+        x = graph("Cast", graph("Cast", x, to=onnx.TensorProto.FLOAT), to=onnx.TensorProto.DOUBLE)
+    mul, add = np.broadcast_arrays(scale.mul, scale.add)
+    _, rest, *pieces = centred(mul, add, graph.dtype.name)
+    for piece in filter(np.any, pieces):
+        x = graph("Sub", x, graph.constant(piece))
+    x = graph("Mul", x, graph.constant(scale.mul, "layers.0.mul"))
+    return graph("Add", x, graph.constant(rest, "layers.0.add")) if rest.any() else x
 
 
 def _activation(graph: _Graph, layer: Dense, z: str) -> str:

@@ -28,6 +28,9 @@ from autodispatch._models.chain import Chain
 _STAND_INS = (13, 3, 5, 7)
 _MAX_AXES = _MAX_OUTPUTS = 8
 _MAX_GUESSES = 6
+#: Operators whose results hold their inputs' values, unless they are a cast to float32.
+_MOVES = {"Cast", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
+_MOVES |= {"ArrayFeatureExtractor", "Squeeze", "Transpose", "Unsqueeze"}
 
 #: None is a free axis.
 Shape = Sequence[int | None]
@@ -58,6 +61,7 @@ def _convert(source: Source, wanted: str | None) -> Chain:
     if _element_type(x) not in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
         raise ValueError(f"its input {quoted(x.name)} is not a float32 or float64 tensor")
     is_double = onnx.TensorProto.DOUBLE in (_element_type(x), _element_type(output))
+    dtypes = "float64" if is_double else "float32", _input_dtype(x, nodes)
 
     interpreter, failures = Interpreter(source), []
     for shape, n_row_axes in _readings(_declared_shape(x), _matrix_lengths(nodes, tensors)):
@@ -66,7 +70,7 @@ def _convert(source: Source, wanted: str | None) -> Chain:
             flow = _stand_in(shape, n_row_axes)
             scope = Scope(ChainMap({**tensors, x.name: Known(flow)}), opsets_of(source.model))
             (result,) = interpreter.run(nodes, [output.name], scope)
-            return _chain(flow, result, output.name, "float64" if is_double else "float32")
+            return _chain(flow, result, output.name, *dtypes)
         except ValueError as error:
             failures.append((interpreter.n_nodes - start, str(error)))
     # The reading that got furthest is the one that was meant.
@@ -75,6 +79,20 @@ def _convert(source: Source, wanted: str | None) -> Chain:
 
 def _element_type(value: Any) -> int:
     return int(value.type.tensor_type.elem_type)
+
+
+def _input_dtype(x: Any, nodes: Sequence[Any]) -> str:
+    """The type in which the model first computes with x, which it may have cast by then."""
+    single = onnx.TensorProto.FLOAT
+    unrounded = set() if _element_type(x) == single else {x.name}
+    for node in nodes:
+        if unrounded.isdisjoint(node.input) or node.op_type in ("Shape", "Size"):
+            continue
+        if node.op_type not in _MOVES:
+            return "float64"
+        if not any(each.name == "to" and each.i == single for each in node.attribute):
+            unrounded.update(node.output)
+    return "float32"
 
 
 def _choose_output(graph: Any, inputs: Sequence[Any], wanted: str | None) -> Any:
@@ -147,7 +165,7 @@ def _stand_in(shape: Shape, n_row_axes: int) -> Flow:
     return Flow(rows, algebra.features(width), math.prod(_STAND_INS[: shape.count(None)]))
 
 
-def _chain(x: Flow, result: Known, name: str, dtype: str) -> Chain:
+def _chain(x: Flow, result: Known, name: str, dtype: str, input_dtype: str) -> Chain:
     y = result.value
     if not isinstance(y, Flow):
         raise ValueError(f"its output {quoted(name)} does not depend on the input's values")
@@ -158,4 +176,4 @@ def _chain(x: Flow, result: Known, name: str, dtype: str) -> Chain:
         )
     if (np.diff(y.rows.ravel()) < 0).any():
         raise ValueError(f"its output {quoted(name)} does not have the rows first and in order")
-    return assemble(x.formula.width, in_order(lower(y.formula)), dtype)
+    return assemble(x.formula.width, in_order(lower(y.formula)), dtype, input_dtype)

@@ -1,6 +1,7 @@
 """A fitted scikit-learn MLP, alone or behind scalers, as a chain."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -21,21 +22,34 @@ def from_sklearn(estimator: Any) -> Chain:
     """A chain that gives a regressor's `predict`, or a classifier's `predict_proba`.
 
     A binary classifier's has one column, for `classes_[1]`. In a `Pipeline`, standard, min-max,
-    max-abs and robust scalers may come first. The chain has the dtype of the MLP's weights.
+    max-abs and robust scalers may come first. The chain has the dtype of the MLP's weights,
+    and knows the columns of a DataFrame that the estimator was fitted on.
     """
     from sklearn.base import BaseEstimator
 
     if not isinstance(estimator, BaseEstimator):
         raise TypeError(f"from_sklearn takes a fitted MLP or Pipeline, not {estimator!r}")
     parts = list(_parts(estimator, "estimator")) or [("estimator", estimator)]
-    mlp = parts[-1][1]
+    *scalers, (name, mlp) = parts
+    with _naming(name, mlp):
+        layers = _mlp_steps(mlp)
+    dtype = np.result_type(*mlp.coefs_)
     steps: list[Step] = []
-    for position, (name, part) in enumerate(parts, 1):
-        try:
-            steps += _mlp_steps(part) if position == len(parts) else [_scaler_step(part)]
-        except ValueError as error:
-            raise ValueError(f"cannot convert {name} ({type(part).__name__}): {error}") from None
-    return assemble(len(mlp.coefs_[0]), steps, np.result_type(*mlp.coefs_))
+    for name, scaler in scalers:
+        with _naming(name, scaler):
+            steps.append(_scaler_step(scaler, dtype))
+    chain = assemble(len(mlp.coefs_[0]), steps + layers, dtype)
+    if (columns := getattr(parts[0][1], "feature_names_in_", None)) is not None:
+        chain._columns = tuple(map(str, columns))
+    return chain
+
+
+@contextmanager
+def _naming(name: str, part: Any) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot convert {name} ({type(part).__name__}): {error}") from None
 
 
 def _parts(estimator: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -53,7 +67,7 @@ def _check_fitted(estimator: Any, attribute: str) -> None:
         raise ValueError("it is not fitted; call fit first")
 
 
-def _scaler_step(scaler: Any) -> Affine:
+def _scaler_step(scaler: Any, dtype: np.dtype[Any]) -> Affine:
     from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 
     kind = type(scaler)
@@ -70,7 +84,7 @@ def _scaler_step(scaler: Any) -> Affine:
         return Affine(scale, scaler.min_)
     centre = 0
     if kind is StandardScaler and scaler.with_mean:
-        centre = scaler.mean_
+        centre = scaler.mean_.astype(dtype)  # As `transform` does, for input of that type.
     elif kind is RobustScaler and scaler.with_centering:
         centre = scaler.center_
     return Affine(1 / scale, -centre / scale)

@@ -68,6 +68,15 @@ def _as_activation(mix: Mix) -> tuple[Array, Activation] | None:
     return None
 
 
+def _shift_of_input(y: Sum) -> Affine | None:
+    """If y is the input, shifted and scaled, the step that must stay out of the weights."""
+    term = y.only("input")
+    if term is None or term.width != y.width or not y.offset.any():
+        return None
+    mul = y.terms[term]
+    return Affine(np.where(mul != 0, mul, 1), y.offset)
+
+
 def _as_one_matrix(y: Sum) -> Steps | None:
     """For branches that are all linear in one same term, such as x W1 + x W2 or [1 - p, p].
 
@@ -79,10 +88,15 @@ def _as_one_matrix(y: Sum) -> Steps | None:
     for term, coefficient in y.terms.items():
         affordable((term.width, y.width))
         waiting.append((term, coefficient[None] if term.width == 1 else np.diag(coefficient)))
-    source, w, b = None, 0, y.offset
+    source: Term | None = None
+    w, b, scaling = 0, y.offset, None
     for _ in range(MAX_BRANCH_TERMS):
         if not waiting:
-            return then(source.steps if source else None, Linear(w, b if b.any() else None, True))
+            steps = source.steps if source else None
+            matrix = Linear(w, b if b.any() else None, True)
+            if scaling is None:
+                return then(steps, matrix)
+            return then(then(steps, scaling), matrix.after(scaling))
         term, outer = waiting.pop()
         if term.linear is None or term.to is None:
             if source not in (None, term):
@@ -90,7 +104,7 @@ def _as_one_matrix(y: Sum) -> Steps | None:
             source, w = term, w + outer
             continue
         affordable((term.to.width, y.width))
-        inner = term.linear.w @ outer
+        inner, scaling = term.linear.w @ outer, scaling or _shift_of_input(term.to)
         b = b + term.to.offset @ inner + (0 if term.linear.b is None else term.linear.b @ outer)
         for each, coefficient in term.to.terms.items():
             part = coefficient[:, None] * inner

@@ -114,8 +114,10 @@ def test_small_stacks(n_bytes, caller):
     except ValueError:
         pytest.skip("this Python refuses so small a stack")
     code = f"""
-import threading, test_threads
+import sys, threading, test_threads
 cases = list(test_threads.calls())
+if sys.version_info >= (3, 14):  # Its parser refuses to run the first call's imports on this stack.
+    test_threads.ad.mlp([3, 9, 4])([1, 2, 3])
 threading.stack_size({n_bytes})
 thread = threading.Thread(target=test_threads.check, args=[cases])
 {caller}
@@ -143,18 +145,21 @@ def test_calls_while_another_thread_sets_the_workspace():
     code = """
 import threading, numpy as np, autodispatch as ad
 net, x = ad.mlp([3, 9, 4], seed=0), np.ones((8, 3), "float32")
-expected, wrong = [net(x[:n]) for n in range(1, 9)], []
+batches = [x[:n] for n in range(1, 9)]
+expected, wrong = [net(batch).tobytes() for batch in batches], []
+calls, enough = [0], threading.Event()
 def call():
-    for n in list(range(1, 9)) * 2000:
-        if not np.array_equal(net(x[:n]), expected[n - 1]):
-            wrong.append(n)
-callers = [threading.Thread(target=call) for _ in range(3)]
-for caller in callers:
-    caller.start()
-while any(caller.is_alive() for caller in callers):
-    for _ in range(40):
-        net(x)
+    while not enough.is_set():
+        if [net(batch).tobytes() for batch in batches] != expected:
+            wrong.append(1)
+        calls[0] += 1
+(caller := threading.Thread(target=call)).start()
+for _ in range(200):
+    goal = calls[0] + 4  # Enough for every door to open again.
+    while calls[0] < goal and caller.is_alive():
+        pass
     ad.set_workspace(None)
+enough.set()
 print(wrong)
 """
     assert run(code) == "[]"

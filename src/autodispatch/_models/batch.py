@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from autodispatch._models import checks
+from autodispatch._models import checks, targets
 from autodispatch._models.penalty import Penalty
 from autodispatch._routes import places
 from autodispatch._routes.cpu.shortcuts import Carrying, Like
@@ -150,8 +150,10 @@ class Layout:
             check_labels(y, valid | ignored, self.n_out)
         return places.contiguous(np.where(valid, y, np.int64(-1)), checks.INT64)
 
-    def refuse_non_finite(self, operands: list[Array], what: str = "") -> None:
+    def refuse_bad_data(self, operands: list[Array], what: str = "") -> None:
+        """Refuse data that a fit cannot learn from: not finite, or with no meaning for the loss."""
         x, y, *rest = operands
+        targets.refuse_one_class(self.objective.loss, self.n_out)
         lead = slice(len(self.rows.members) + len(self.rows.shape))
         checks.finite(x, f"{what}x", lead)
         ignored = None
@@ -164,6 +166,13 @@ class Layout:
             check_labels(y, valid if ignored is None else valid | ignored, self.n_out)
         else:
             checks.finite(y, f"{what}y", lead, ignored)
+            targets.refuse_improbable(self.objective.loss, y, f"{what}y", ignored)
+
+    def doubt_targets(self, operands: list[Array]) -> None:
+        """Warn of targets that a fit can learn from, but that look like a mistake."""
+        if self.objective.definition.categorical and not self.objective.labels and self.n_out > 1:
+            ignored = None if self.weight_shape is None else operands[2] == 0
+            targets.doubt_sums(operands[1], ignored)
 
 
 def weight_axes(weight: Shape, y: Shape, lead: Shape) -> Shape:
@@ -181,6 +190,7 @@ def weight_axes(weight: Shape, y: Shape, lead: Shape) -> Shape:
 
 def check_labels(y: Array, valid: Array, n_classes: int) -> None:
     if not valid.all():
+        targets.refuse_one_class("cross_entropy", n_classes)
         row = int(valid.argmin())
         raise ValueError(
             f"y has the label {y.ravel()[row]} in row {row}, but the chain has {n_classes} "

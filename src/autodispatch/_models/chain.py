@@ -164,10 +164,13 @@ class Chain(Trainable):
         True. `progress=None` shows a bar on a terminal once the fit has run a second.
         """
         x, validation, names = self._by_name(x, validation)
+        layout, operands = self._bind(x, y, loss, weight, penalty, False)
+        layout.doubt_targets(operands)
         with self._learning(names):
             return training.fit(
                 self,
-                *self._bind(x, y, loss, weight, penalty, False),
+                layout,
+                operands,
                 optimizer=optimizer,
                 epochs=epochs,
                 batch_size=batch_size,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from autodispatch._models import frames
 from autodispatch._routes import places
 from autodispatch._routes.places import Array
 
@@ -19,14 +20,25 @@ _DLPACK_CUDA = (2, 13)
 def real_array(value: Any, name: str) -> Array:
     """`value` as a NumPy or CuPy array of real numbers, in its own dtype."""
     array = value if type(value) is np.ndarray else _convert(value, name)
-    if array.dtype.kind == "O" and all(isinstance(item, Real | np.bool_) for item in array.flat):
-        return array.astype(FLOAT64)
+    if array.dtype.kind == "O":
+        array = _unboxed(array)
     if array.dtype.kind not in "fiub":
         raise TypeError(
             f"{name} must hold real numbers, but has dtype {array.dtype}; "
             f"encode or convert its values first"
         )
     return array
+
+
+def _unboxed(array: Array) -> Array:
+    """An array of objects as float64, if each is a number or stands for a missing one."""
+    missing, kinds = frames.missing_types(), set(map(type, array.flat))
+    if not all(issubclass(kind, (Real, np.bool_, *missing)) for kind in kinds):
+        return array
+    if not kinds.isdisjoint(missing):
+        numbers = (math.nan if type(item) in missing else item for item in array.flat)
+        return np.fromiter(numbers, FLOAT64, array.size).reshape(array.shape)
+    return array.astype(FLOAT64)
 
 
 def _convert(value: Any, name: str) -> Array:
@@ -38,7 +50,7 @@ def _convert(value: Any, name: str) -> Array:
     if isinstance(value, np.ndarray) and hasattr(kind, "mask") and np.ma.is_masked(value):
         raise ValueError(f"{name} has masked values; fill them, and mask targets with weight=0")
     try:
-        return np.asarray(value)
+        return np.asarray(value) if isinstance(value, list | tuple) else frames.as_array(value)
     except ValueError as error:
         raise ValueError(f"{name} is ragged; give all its rows one length ({error})") from None
 

@@ -8,7 +8,9 @@ import numpy as np
 
 from autodispatch._errors import DivergenceError
 from autodispatch._models import columns, sharing
+from autodispatch._models.batch import Layout
 from autodispatch._models.chain import Chain, rebuild
+from autodispatch._models.doubts import doubt_clones, report_frozen
 from autodispatch._models.lbfgs import LBFGS
 from autodispatch._models.memberwise import fit_in_turn
 from autodispatch._models.monitor import Callback, History
@@ -122,7 +124,14 @@ class Ensemble(Trainable):
         per_member: bool = False,
     ) -> Array:
         """The loss of a member that has diverged is NaN."""
-        return step(self, optimizer, bool(per_member), x, y, weight, loss, penalty)
+        per_member, frozen = bool(per_member), self._diverged
+        if isinstance(optimizer, Optimizer) and optimizer._state is None:
+            x = self._input(x)
+            doubt_clones(self, optimizer, *self._bind(x, y, loss, weight, penalty, per_member))
+        losses = step(self, optimizer, per_member, x, y, weight, loss, penalty)
+        if self._diverged:
+            report_frozen(self, frozen)
+        return losses
 
     def fit(
         self,
@@ -171,6 +180,7 @@ class Ensemble(Trainable):
             seed=seed,
             patience=patience,
         )
+        self._doubt(optimizer, *self._bind(x, y, loss, weight, penalty, bool(per_member)))
         with self._learning(names):
             if n_jobs is not None and sharing.is_parallel(n_jobs, callback):
                 history = sharing.fit_shared(self, recipe, optimizer, n_jobs, progress)
@@ -184,6 +194,11 @@ class Ensemble(Trainable):
                 f"weights; lower lr, set clip_norm, or rescale the data"
             )
         return history
+
+    def _doubt(self, optimizer: Any, layout: Layout, operands: list[Array]) -> None:
+        """Warn here, and so once, of a fit that may be cut up among members or workers."""
+        layout.doubt_targets(operands)
+        doubt_clones(self, optimizer, layout, operands)
 
 
 def regroup(chains: list[Chain], kind: type[Ensemble]) -> Ensemble:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autodispatch._dispatch.residency import Resident
 from autodispatch._errors import DivergenceError, SolverError
 from autodispatch._models import checks
 from autodispatch._models.monitor import Monitor
@@ -34,10 +35,45 @@ def minimise(
     options: LBFGS,
     objective: Callable[[Array], tuple[float, Array]],
     start: Array,
-    publish: Callable[[Array], None],
+    follow: Callable[[Array], None] | None,
     monitor: Monitor,
 ) -> None:
-    """Minimise from `start`. Trial points go to `objective` alone, and iterates to `publish`."""
+    """Minimise over a vector that begins with the parameters of the monitor's model.
+
+    Trial points go to `objective` alone, and iterates to the model and to `follow`. If a callback
+    or a signal handler assigns other parameters, the search begins again from those.
+    """
+    model, point = monitor.model, np.array(start, float)
+    n_params = model._structure.n_params
+
+    def is_current(weights: Resident) -> bool:
+        params = point[:n_params].astype(model.dtype)
+        return np.array_equal(weights.on(None)[:n_params], params, equal_nan=True)
+
+    def accept(iterate: Array, loss: float) -> bool:
+        old = model._weights
+        if is_current(old) and model._succeed(old, Resident(model._vector(iterate[:n_params]))):
+            point[:] = iterate
+            if follow is not None:
+                follow(iterate)
+        monitor.record(np.array([[loss]]))
+        return not monitor.done and is_current(model._weights)
+
+    while True:
+        _search(options, objective, point.copy(), accept, monitor.epochs_ahead)
+        if monitor.done or is_current(model._weights):
+            return
+        point[:n_params] = model.params
+
+
+def _search(
+    options: LBFGS,
+    objective: Callable[[Array], tuple[float, Array]],
+    start: Array,
+    accept: Callable[[Array, float], bool],
+    n_iterations: int,
+) -> None:
+    """One run of L-BFGS, for as long as `accept(iterate, loss)` says to go on."""
     from scipy.optimize import minimize
 
     first = objective(start)
@@ -45,7 +81,6 @@ def minimise(
         raise DivergenceError(
             "the loss or its gradient is not finite at the start; rescale the data"
         )
-    start = np.asarray(start, float)
     too_far = 2 * abs(first[0]) + 1, np.zeros_like(start)
 
     def guarded(vector: Array) -> tuple[float, Array]:
@@ -58,13 +93,11 @@ def minimise(
         return (loss, np.asarray(gradient, float)) if finite else too_far
 
     def after_iteration(intermediate_result: Any) -> None:
-        publish(intermediate_result.x)
-        monitor.record(np.array([[intermediate_result.fun]]))
-        if monitor.done:
+        if not accept(intermediate_result.x, intermediate_result.fun):
             raise StopIteration
 
-    if not monitor.done:
-        limits = {"maxiter": monitor.epochs, "maxfun": (_LINE_SEARCH_STEPS + 1) * monitor.epochs}
+    if n_iterations:
+        limits = {"maxiter": n_iterations, "maxfun": (_LINE_SEARCH_STEPS + 1) * n_iterations}
         tuning = {"maxcor": options.memory, "gtol": options.tol, "maxls": _LINE_SEARCH_STEPS}
         settings = {**limits, **tuning, "ftol": 0}
         minimize(

@@ -27,18 +27,33 @@ def fit_in_turn(
 ) -> History:
     """A member whose loss is not finite at the start is frozen, even if it is the last."""
     trained: dict[int, Chain] = {}
+    seen = model._weights
+
+    def catch_up() -> None:
+        """Hand the chains any params that a callback or a signal handler has assigned."""
+        nonlocal seen
+        if model._weights is not seen:
+            seen = model._weights
+            for member, chain in trained.items():
+                chain.params = model.params[member]
 
     def publish() -> None:
+        nonlocal seen
         params = model.params.copy()
         for member, chain in trained.items():
             params[member] = chain.params
-        model._weights = Resident(model._vector(params))
+        if model._succeed(seen, new := Resident(model._vector(params))):
+            seen = new
 
-    def report(callback: Callback, member: int, epoch: int, loss: float) -> object:
-        publish()
-        for finished in trained.keys() - {member}:  # The callback is free to assign those.
-            del trained[finished]
-        return callback(epoch, np.where(np.arange(len(model)) == member, loss, np.nan))
+    def report(member: int, epoch: int, loss: float) -> object:
+        verdict = None
+        if callback is not None:
+            publish()
+            for finished in trained.keys() - {member}:
+                del trained[finished]
+            verdict = callback(epoch, np.where(np.arange(len(model)) == member, loss, np.nan))
+        catch_up()
+        return verdict
 
     recipe.check(model)
     histories = [History(np.empty(0), np.empty(0))] * len(model)
@@ -46,10 +61,10 @@ def fit_in_turn(
     with model._writer, monitor, traced_as_one_fit(), ExitStack() as at_any_end:
         at_any_end.callback(publish)
         for member in sorted(set(range(len(model))) - set(model._diverged)):
+            catch_up()
             chain = trained[member] = model[member]
-            own_callback = callback and partial(report, callback, member)
             try:
-                histories[member] = recipe.of(member).run(chain, options, own_callback)
+                histories[member] = recipe.of(member).run(chain, options, partial(report, member))
             except DivergenceError:
                 model._diverged = tuple(sorted((*model._diverged, member)))
             monitor.show(monitor.epochs * (member + 1) / len(model))

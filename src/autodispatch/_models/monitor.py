@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from autodispatch._dispatch.residency import Resident
 from autodispatch._models import checks
 from autodispatch._models.network import Network
 from autodispatch._routes.places import Array
@@ -134,10 +135,9 @@ class Monitor:
         diverged = model._diverged
         if self._best_params is not None:
             judged = self._best_epoch[:, None] >= 0
-            best: Array = self._params()
+            old, best = model._weights, self._params()
             np.copyto(best, self._best_params, where=judged)
-            model.params = best.reshape(model._params_shape)
-            model._diverged = diverged
+            model._succeed(old, Resident(model._vector(best.reshape(model._params_shape))))
         none = np.empty((len(self.stopped), 0))
         loss, validation_loss = (
             joined if model._members else joined[0]

@@ -14,6 +14,7 @@ from autodispatch._dispatch.residency import Resident
 from autodispatch._dispatch.settings import current_settings
 from autodispatch._models import checks, columns
 from autodispatch._models.batch import Layout, Rows, Shape, check_penalty
+from autodispatch._models.caution import warn
 from autodispatch._models.centring import exact_dtype
 from autodispatch._models.decisions import Prepared, decisions_for
 from autodispatch._models.layers import Layers
@@ -32,7 +33,7 @@ Weights = tuple[tuple[Array, Array | None], ...]
 #: What `_adopt` makes of the layers and the parameters, and so no pickle holds.
 _DERIVED = frozenset(
     {"_structure", "_blueprints", "_members", "_dtype", "_params_shape", "_n_weights"}
-    | {"_signature", "_constants", "_weights", "_prepared", "_shortcuts", "_writer"}
+    | {"_signature", "_constants", "_weights", "_prepared", "_shortcuts", "_writer", "_warned"}
 )
 
 
@@ -86,6 +87,13 @@ class Network:
         self._prepared = decisions_for(structure, members)
         self._shortcuts = self._prepared.shortcuts
         self._writer = Writer()
+        self._warned: set[str] = set()
+
+    def _warn_once(self, message: str) -> None:
+        """For calls that are made in a loop."""
+        if message not in self._warned:
+            warn(message)
+            self._warned.add(message)
 
     @property
     def _identity(self) -> tuple[object, object]:
@@ -111,6 +119,15 @@ class Network:
             )
         with self._writer:
             self._weights, self._diverged = Resident(self._vector(values)), ()
+
+    def _succeed(self, old: Resident, new: Resident) -> bool:
+        """Publish weights that were computed from `old`, unless others have been assigned since.
+
+        A signal handler can do that, as it runs in the thread that holds the writer's lock.
+        """
+        if stands := self._weights is old:
+            self._weights = new
+        return stands
 
     def _vector(self, params: Array) -> Array:
         """New weights on the host, with these parameters."""
@@ -139,7 +156,7 @@ class Network:
     def copy(self) -> Self:
         """An independent model with the same weights."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _writer=Writer())
+        vars(twin).update(vars(self), _writer=Writer(), _warned=set())
         return twin
 
     __copy__ = copy
@@ -157,6 +174,8 @@ class Network:
             raise ValueError(f"cannot blend {source!r} into {self!r}; their structures must match")
         if checks.number(tau, "tau") > 1:
             raise ValueError(f"tau is a fraction from 0 to 1, not {tau}")
+        if source._constants is not self._constants or source._columns != self._columns:
+            self._doubt_blend(source)
         homes = (each._weights.home for each in (source, self))
         home = next((place for place in homes if place is not None), None)
         key = Blend, home, current_settings()
@@ -172,7 +191,19 @@ class Network:
                 call.plan(route)(old.on(place), other.on(place), np.array(tau, self._dtype), new)
                 return new
 
-            self._weights = Resident(call.run(job, [old, other], writes=True), old)
+            self._succeed(old, Resident(call.run(job, [old, other], writes=True), old))
+
+    def _doubt_blend(self, source: Self) -> None:
+        if self._constants.size and (self._constants != source._constants).any():
+            self._warn_once(
+                "blend moves only the parameters, and these models have different Scale layers or "
+                "slopes, so this one will not come to equal its source; start it as source.copy()"
+            )
+        if self._columns and source._columns and self._columns != source._columns:
+            self._warn_once(
+                f"blend pairs features by position, but this model has the columns "
+                f"{list(self._columns)} and its source {list(source._columns)}; fit both alike"
+            )
 
     def _input(self, x: Any) -> Array:
         """`x` as an operand: its columns in order, and unrounded if a `Scale` meets it first."""

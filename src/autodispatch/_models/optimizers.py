@@ -13,6 +13,7 @@ from autodispatch._dispatch.residency import Resident
 from autodispatch._dispatch.settings import current_settings
 from autodispatch._errors import DivergenceError
 from autodispatch._models import checks
+from autodispatch._models.doubts import report_frozen
 from autodispatch._models.hyperparameters import Hyperparameter, Tunable, decay_rates, rate
 from autodispatch._models.network import Network
 from autodispatch._models.parameters import Parameters
@@ -24,6 +25,8 @@ from autodispatch._spec.rules import RULES
 from autodispatch._spec.training import DIVERGED, STATUS, STEPS, STOPPED, Update
 
 _updates = Cache()
+#: Any other attribute of an optimizer is a subclass's, and is pickled as it is.
+_OWN = frozenset({"_hyperparameters", "_cached_settings", "_state", "_blank", "_owner"})
 
 
 class State(NamedTuple):
@@ -71,10 +74,12 @@ class Optimizer(Tunable):
         return {
             "hyperparameters": dict(self._hyperparameters),
             "state": state and (state.serves, np.array(state.moments.on(None)), state.steps),
+            "attributes": {name: value for name, value in vars(self).items() if name not in _OWN},
         }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         Optimizer.__init__(self, **saved["hyperparameters"])
+        vars(self).update(saved.get("attributes", {}))
         if saved["state"] is not None:
             serves, moments, steps = saved["state"]
             self._state = State(serves, Resident(places.copy(moments, None)), np.array(steps))
@@ -120,7 +125,7 @@ class Optimizer(Tunable):
                     f"member(s); give one rate, or one for each member of an ensemble"
                 )
             values = [self.clip_norm or math.inf, *self._rule_settings()]
-            settings = self._cached_settings = np.empty((n_members, len(values)))
+            settings = vars(self)["_cached_settings"] = np.empty((n_members, len(values)))
             for column, value in enumerate(values):
                 settings[:, column] = value
         return settings
@@ -160,9 +165,13 @@ class Optimizer(Tunable):
         weights = Resident(pairs[last], old)
         state = State(state.serves, Resident(pairs[2 + last]), clock[:, STEPS])
         listed = diverged if len(model._params_shape) > 1 else ()
-        # One statement without calls, so that neither Ctrl-C nor a thread can come between.
-        model._weights, model._diverged, self._state, self._owner = weights, listed, state, owner
-        self._blank = None
+        # No calls from here on, not even of __setattr__, so that no signal can come between.
+        own = self.__dict__
+        if model._weights is old:
+            model._weights, model._diverged = weights, listed
+        else:  # A signal handler has assigned params, and has the last word.
+            failed = False
+        own["_state"], own["_owner"], own["_blank"] = state, owner, None
         if failed:
             raise DivergenceError(
                 f"training turned non-finite after {int(state.steps.max())} steps, and the last "
@@ -189,9 +198,12 @@ class Optimizer(Tunable):
             )
 
         with target._writer:
+            frozen = target._diverged
             call.run(job, [target._weights, self._bind(target).moments], writes=True)
         if isinstance(target, Parameters):
             target.write_back()
+        elif target._diverged:
+            report_frozen(target, frozen)
 
 
 class SGD(Optimizer):

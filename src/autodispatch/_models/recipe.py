@@ -62,7 +62,7 @@ class Recipe:
         """Refuse bad data before it is cut, so that an error names the caller's own rows."""
         for bound, what in zip(self._bind(model), ("", "validation "), strict=True):
             if bound is not None:
-                bound[0].refuse_non_finite(bound[1], what)
+                bound[0].refuse_bad_data(bound[1], what)
 
     def run(
         self,

@@ -74,6 +74,7 @@ def fit_shared(
     work, choice = delayed(_fit_share), current_settings().choice
 
     with model._writer, Monitor(model, recipe.epochs, progress=progress) as monitor:
+        old = model._weights
         jobs = [
             work(_cut(model, optimizer, members), recipe.of(members, on_host=True), choice)
             for members in ranges
@@ -83,7 +84,7 @@ def fit_shared(
         for outcome in parallel(jobs):
             outcomes.append(outcome)
             monitor.show(monitor.epochs * len(outcomes) / n_shares)
-        _publish(model, optimizer, [outcome.share for outcome in outcomes])
+        _publish(model, old, optimizer, [outcome.share for outcome in outcomes])
         for call in [call for outcome in outcomes for call in outcome.calls][:1]:
             record(*call)
         return joined([outcome.history for outcome in outcomes], model._diverged)
@@ -129,17 +130,23 @@ def _fit_share(share: Share, recipe: Recipe, choice: str | None) -> Outcome:
     return Outcome(Share(model, optimizer, share.first_step), history, calls)
 
 
-def _publish(model: "Ensemble", optimizer: Optimizer | LBFGS, shares: list[Share]) -> None:
+def _publish(
+    model: "Ensemble", old: Resident, optimizer: Optimizer | LBFGS, shares: list[Share]
+) -> None:
+    """Params that a signal handler has assigned since the weights were `old` have the last word."""
     parts = [share.model for share in shares]
     weights = Resident(model._vector(np.concatenate([part.params for part in parts])))
     frozen = [member in part._diverged for part in parts for member in range(len(part))]
     diverged = tuple(np.flatnonzero(frozen).tolist())
     if isinstance(optimizer, LBFGS):
-        model._weights, model._diverged = weights, diverged
+        if model._weights is old:
+            model._weights, model._diverged = weights, diverged
         return
     states = [own._bind(part) for part, own, _ in shares if isinstance(own, Optimizer)]
     moments = places.copy(np.concatenate([state.moments.on(None) for state in states]), None)
     steps = np.concatenate([state.steps for state in states])
     bound = State(model._signature, Resident(moments), steps), ownership(model)
-    # One statement without calls, so that neither Ctrl-C nor a thread can come between.
-    model._weights, model._diverged, (optimizer._state, optimizer._owner) = weights, diverged, bound
+    # No calls from here on, not even of __setattr__, so that no signal can come between.
+    if model._weights is old:
+        model._weights, model._diverged = weights, diverged
+    optimizer.__dict__["_state"], optimizer.__dict__["_owner"] = bound

@@ -102,5 +102,8 @@ def _by_shortcut(model: Network, optimizer: Any, *batch: Any) -> Array | None:
         if done is None or DIVERGED in clock[:, STATUS].tolist():
             return None
         new = Resident(done[0]), State(state.serves, Resident(done[1]), clock[:, STEPS])
-        model._weights, optimizer._state = new
+        # No calls from here on, not even of __setattr__, so that no signal can come between.
+        if model._weights is not weights:  # A signal handler has assigned params.
+            return None
+        model._weights, optimizer.__dict__["_state"] = new
     return losses

@@ -17,9 +17,9 @@ from autodispatch._models.penalty import Penalty
 from autodispatch._models.stepping import step
 from autodispatch._routes.places import Array
 from autodispatch._spec.losses import LOSSES
-from autodispatch._spec.tasks import Gradient
+from autodispatch._spec.tasks import Evaluate, Gradient
 
-_OPS = ("forward", "grad", "vjp", "jacobian", "step")
+_OPS = ("forward", "loss", "grad", "vjp", "jacobian", "step", "update", "blend")
 
 
 class Trainable(Network):
@@ -72,12 +72,21 @@ class Trainable(Network):
         """Compile and decide now, so that no later call of this kind on `batch` rows pauses.
 
         The keywords are those that the later calls will have. Nothing about the model changes.
+        For "update" and "blend", which take no rows, any `batch` will do.
         """
         checks.one_of(op, "op", _OPS)
         categorical = LOSSES[checks.one_of(loss, "loss", LOSSES)].categorical
         rule = Adam() if optimizer is None else check_optimizer(optimizer)
         structure = self._structure
         shapes: list[Shape] = [(checks.whole(batch, "batch", 0),)]
+        if op in ("update", "blend"):
+            for _ in range(2):
+                with untraced():
+                    if op == "blend":
+                        self.copy().blend(self, 0.5)
+                    else:
+                        rule._without_state().update(self.copy(), np.ones_like(self.params))
+            return
         if batch == 1 and weight is None:
             shapes.append(())
         # A leading Scale has other kernels for float64 input.
@@ -97,10 +106,10 @@ class Trainable(Network):
                     labels = [np.zeros(rows, int)] if categorical and np.ndim(weight) < 2 else []
                     for target in [y, *labels]:
                         arguments = False, x, target, weight, loss, penalty
-                        if op == "grad":
-                            self._evaluate(Gradient, *arguments)
-                        else:
+                        if op == "step":
                             step(self.copy(), rule._without_state(), *arguments)
+                        else:
+                            self._evaluate(Gradient if op == "grad" else Evaluate, *arguments)
 
     def save(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
         """Write the model, and an optimizer's state if given, to a safetensors file."""

@@ -48,7 +48,7 @@ def fit(
     loop: "Callable[..., Epochs] | None" = None,
 ) -> History:
     n_rows = layout.some_rows()
-    layout.refuse_non_finite(operands)
+    layout.refuse_bad_data(operands)
     validate = None if validation is None else _validator(model, *validation)
     with model._writer, Monitor(model, epochs, callback, progress, validate, patience) as monitor:
         if isinstance(optimizer, LBFGS):
@@ -82,7 +82,7 @@ def _shuffle_seed(seed: int | None) -> int:
 
 def _validator(model: Network, layout: Layout, operands: list[Array]) -> Callable[[], Array]:
     layout.some_rows()
-    layout.refuse_non_finite(operands, "validation ")
+    layout.refuse_bad_data(operands, "validation ")
 
     def validate() -> Array:
         with untraced():
@@ -106,7 +106,7 @@ def _fit_lbfgs(
         route = calls[0].route
         return float(loss), places.move(gradient, None)
 
-    minimise(options, objective, model.params, lambda v: setattr(model, "params", v), monitor)
+    minimise(options, objective, model.params, None, monitor)
     record("grad", str(route))
 
 

@@ -212,7 +212,8 @@ def test_blend_moves_parameters_and_leaves_scales(route):
         randomised(ad.Chain(ad.Scale(mul, 0), ad.Dense(3, 4), seed=mul), mul) for mul in (2, 5)
     )
     expected = 0.75 * target.params + 0.25 * source.params
-    target.blend(source, 0.25)
+    with pytest.warns(UserWarning, match="different Scale layers"):
+        target.blend(source, 0.25)
     assert_close(target.params, expected, "float32")
     target.blend(source, 1)
     assert np.array_equal(target.params, source.params)

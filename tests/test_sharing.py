@@ -123,7 +123,8 @@ def test_all_diverging_is_an_error_that_keeps_the_last_finite_weights(threads):
 
 def test_members_share_their_shuffles_without_a_seed(threads):
     twins = ad.Ensemble([ensemble()[0]] * 2)
-    twins.fit(X[0], Y[0], epochs=2, batch_size=16, n_jobs=2)
+    with pytest.warns(UserWarning, match="will stay the same"):
+        twins.fit(X[0], Y[0], epochs=2, batch_size=16, n_jobs=2)
     np.testing.assert_array_equal(*twins.params)
 
 

@@ -26,7 +26,8 @@ def doubt_clones(model: Network, optimizer: Any, layout: Layout, operands: list[
 
 def _all_alike(array: Array) -> bool:
     # NaN, which a masked target may be, counts as like NaN.
-    return all(((each == array[0]) | np.isnan(each)).all() for each in array[1:])
+    first = array[0]
+    return all(((each == first) | (np.isnan(each) & np.isnan(first))).all() for each in array[1:])
 
 
 def report_frozen(model: Network, before: tuple[int, ...]) -> None:

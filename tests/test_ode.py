@@ -77,6 +77,12 @@ def test_a_held_input_and_a_short_pulse(route):
     assert ode([0], ts, inputs=pulse)[-1, 0] == pytest.approx(expected, rel=1e-6)
 
 
+def test_inputs_may_be_given_by_position():
+    ode, ts, inputs = ad.NeuralODE(linear([[0], [1]])), [0, 1, 3], [[2], [5], [0]]
+    np.testing.assert_allclose(ode([0], ts, inputs)[:, 0], [0, 2, 12])
+    assert ode.vjp([0], ts, [[0], [0], [1]], inputs)[1][1] == pytest.approx(12)
+
+
 @pytest.mark.parametrize("origin", [1900, 1.7e9])
 def test_large_times_lose_nothing_in_float32(route, origin):
     def solve(start):

@@ -1,7 +1,7 @@
 """The Python loop above a back end's solver: windows of steps, checkpoints, and failures."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from autodispatch._spec.stages import (
     Entry,
     Limits,
     OdeTask,
+    Strain,
 )
 
 #: Attempts in the first window and in the longest. Each is twice as long as the one before.
@@ -44,7 +45,7 @@ _FAILURES = {
 class Course:
     """Initial value problems, as host arrays. `times` and `inputs` may have one row for all.
 
-    `times` is (T, rows, 2) as `OdeTask` has it, `clock` is (rows, fields), `u0` is (rows, n).
+    `times` is (T, rows, 3) as `OdeTask` has it, `clock` is (rows, fields), `u0` is (rows, n).
     """
 
     task: OdeTask
@@ -55,6 +56,27 @@ class Course:
     u0: Array
     #: The rows that the caller knows: with multiple shooting, each segment repeats them.
     n_series: int
+    #: If these are only some of the caller's problems: which, and out of how many.
+    selection: tuple[Array, int] | None = None
+
+    def select(self, rows: Array) -> "Course":
+        def part(array: Array) -> Array:
+            return array if array.shape[1] == 1 else array.take(rows, axis=1)
+
+        return replace(
+            self,
+            times=part(self.times),
+            inputs=None if self.inputs is None else part(self.inputs),
+            clock=self.clock[rows],
+            u0=self.u0[rows],
+            selection=(rows, len(self.u0)),
+        )
+
+    def name_of(self, row: int) -> str:
+        """The row as the caller knows it."""
+        numbers, total = self.selection or (range(len(self.u0)), len(self.u0))
+        segment, series = divmod(int(numbers[row]), self.n_series)
+        return f"row {series}" + f" of segment {segment}" * (total > self.n_series)
 
 
 class _Checkpoint(NamedTuple):
@@ -121,6 +143,11 @@ class Flight:
         self.budget = call.environment.machine.workspace_bytes // 2
         self.trail = _Trail()
         self.clock = course.clock
+        self.strain = np.zeros((self.n_rows, len(Strain._fields)))
+
+    def along(self, course: Course) -> "Flight":
+        """Another flight, with the same weights and on the same route."""
+        return Flight(self.call, self.route, self.place, self.resident, course)
 
     def solve(self, taped: bool = False) -> Array:
         """The solution on the host. Only after a `taped` solve can `reverse` follow."""
@@ -132,7 +159,7 @@ class Flight:
         return solution
 
     def reverse(self, cotangent: Array) -> tuple[Array, Array]:
-        """(du0, dparams) on the host, for a host cotangent of the solution."""
+        """(du0, dparams) of the steps taken, on the host, for a host cotangent of the solution."""
         state = places.move(np.zeros(self.shape[1:], self.dtype), self.place)
         parts = self._unwind(self.trail, state, places.move(cotangent, self.place))
         return places.move(state, None) + cotangent[0], parts
@@ -199,7 +226,7 @@ class Flight:
             clock, *tape = trail.tapes.pop()
             part = np.empty(task.structure.n_params, self.dtype)
             reverse = _reverse_task(task.structure, task.solver, task.time_input)
-            self._launch(reverse, len(tape[0]), clock, state, cotangent, *tape, part)
+            self._launch(reverse, len(tape[0]), clock, state, cotangent, *tape, self.strain, part)
             total = part if total is None else total + part
         return total
 
@@ -212,12 +239,10 @@ class Flight:
         self.clock, clock = table, Clock(*table.T)
         if np.count_nonzero(clock.status):
             failed = int(clock.status.nonzero()[0][0])
-            segment, row = divmod(failed, self.course.n_series)
-            which = f"row {row}" + f" of segment {segment}" * (self.n_rows > self.course.n_series)
             time = clock.origin[failed] + clock.direction[failed] * clock.t[failed]
             cause = _FAILURES[int(clock.status[failed])]
             raise SolverError(
-                f"{which} stopped at t = {time:.12g}: "
+                f"{self.course.name_of(failed)} stopped at t = {time:.12g}: "
                 + cause.format(max_steps=int(self.course.limits.max_steps))
             )
         return bool(clock.cursor.min() >= self.shape[0])

@@ -20,6 +20,7 @@ from autodispatch._models.monitor import Callback, History, Monitor
 from autodispatch._models.ode_fit import OdeFit
 from autodispatch._models.optimizers import Optimizer
 from autodispatch._models.penalty import Penalty
+from autodispatch._models.refinement import pull_back
 from autodispatch._models.series import Timeline
 from autodispatch._models.shooting import Goal, Shooting
 from autodispatch._routes import places
@@ -86,7 +87,7 @@ class NeuralODE:
             raise ValueError("rtol and atol are both 0; raise one of them")
         return task
 
-    def __call__(self, u0: Any, ts: Any, *, inputs: Any = None) -> Array:
+    def __call__(self, u0: Any, ts: Any, inputs: Any = None) -> Array:
         """The state at each of `ts`, from `u0` at `ts[0]`: (T, n), or (T, rows, n).
 
         `ts` is (T,) or (T, rows), strictly monotonic. `inputs` is (T, m) or (T, rows, m), and each
@@ -101,8 +102,8 @@ class NeuralODE:
         solution[:, unknown] = np.nan
         return _for_caller(solution.reshape(shape), place)
 
-    def vjp(self, u0: Any, ts: Any, cotangent: Any, *, inputs: Any = None) -> tuple[Array, Array]:
-        """(du0, dparams) of sum(cotangent * self(u0, ts)), with the step sizes held fixed."""
+    def vjp(self, u0: Any, ts: Any, cotangent: Any, inputs: Any = None) -> tuple[Array, Array]:
+        """(du0, dparams) of sum(cotangent * self(u0, ts)), to within the tolerances."""
         u0, place, timeline = self._initial(u0, ts, inputs)
         cotangent = checks.host_floats(cotangent, u0.dtype, "cotangent")
         if cotangent.shape != (shape := (len(timeline.ts), *u0.shape)):
@@ -111,14 +112,14 @@ class NeuralODE:
             )
         starts, unknown = _known_rows(u0)
 
-        def pull_back(flight: Flight) -> tuple[Array, Array]:
+        def differentiate(flight: Flight) -> tuple[Array, Array]:
             flight.solve(taped=True)
-            return flight.reverse(cotangent.reshape(flight.shape))
+            return pull_back(flight, cotangent.reshape(flight.shape))
 
         du0, dparams = starts.copy(), np.zeros(self.net._params_shape, u0.dtype)
         if u0.size:
             course = self._course(timeline, starts)
-            du0, dparams = self._fly(course, place, pull_back, _GRADIENT_COST)
+            du0, dparams = self._fly(course, place, differentiate, _GRADIENT_COST)
         if unknown.any():
             du0[unknown] = dparams[:] = np.nan
         return _for_caller(du0.reshape(u0.shape), place), _for_caller(dparams, place)
@@ -228,9 +229,10 @@ class NeuralODE:
         task, ts = self._task(), timeline.ts
         first = self.net._blueprints[0][0]
         mul, add = first.values(task.structure.n_in)[:, -1] if isinstance(first, Scale) else (1, 0)
-        clock = np.empty((len(starts), len(Clock._fields)))
-        clock[:] = Clock(0, 0, t=0, dt=self.dt or 0, cursor=1, attempts=0, taken=0, status=GOING)
-        clock[:, 0], clock[:, 1] = ts[0], np.copysign(1, ts[-1] - ts[0])
+        clock = np.zeros((len(starts), len(Clock._fields)))
+        fields = Clock(*clock.T)
+        fields.origin[:], fields.direction[:] = ts[0], np.copysign(1, ts[-1] - ts[0])
+        fields.dt[:], fields.cursor[:], fields.status[:] = self.dt or 0, 1, GOING
         limits = Limits(self.rtol, self.atol, self.max_steps, 0.0, mul, add)
         times = timeline.times(every_time_stops=not task.tableau.dense)
         return Course(task, limits, times, timeline.inputs, clock, starts, n_series or len(starts))

@@ -49,7 +49,7 @@ class Timeline:
         return Timeline(ts, inputs if inputs.ndim == 3 else inputs[:, None])
 
     def times(self, every_time_stops: bool) -> Array:
-        """The solver's `times`: each time counted from the first, and the next stop after it."""
+        """The solver's `times`: each time counted from the first, the next stop, and no cap."""
         if (times := self._times.get(every_time_stops)) is not None:
             return times
         elapsed = abs(self.ts - self.ts[0])
@@ -62,8 +62,8 @@ class Timeline:
             changes = np.ones(self.inputs.shape[:2], bool)
             changes[:-1] = (self.inputs[1:] != self.inputs[:-1]).any(axis=2)
             stops = np.minimum.accumulate(np.where(changes, following, elapsed[-1])[::-1])[::-1]
-        times = np.empty((*np.broadcast_shapes(elapsed.shape, stops.shape), 2))
-        times[..., 0], times[..., 1] = elapsed, stops
+        times = np.empty((*np.broadcast_shapes(elapsed.shape, stops.shape), 3))
+        times[..., 0], times[..., 1], times[..., 2] = elapsed, stops, np.inf
         self._times[every_time_stops] = times
         return times
 

@@ -13,6 +13,7 @@ from autodispatch._models.batch import Layout, Rows, check_penalty
 from autodispatch._models.chain import Chain
 from autodispatch._models.flight import Flight
 from autodispatch._models.penalty import Penalty
+from autodispatch._models.refinement import pull_back
 from autodispatch._models.series import Segments, Timeline
 from autodispatch._routes import places
 from autodispatch._routes.places import Array
@@ -142,7 +143,7 @@ class Shooting:
             cotangent = segments.cotangent(cotangent, gaps * (2 * self.continuity / gaps.size))
         if not gradient:
             return value, None, None
-        dstarts, dparams = flight.reverse(cotangent)
+        dstarts, dparams = pull_back(flight, cotangent)
         return value, dparams if pull is None else dparams + pull, dstarts
 
 

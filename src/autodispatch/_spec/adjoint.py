@@ -1,34 +1,48 @@
 """The reverse pass of a Runge-Kutta solve."""
 
+import math
+
 from autodispatch._spec.builder import Builder
 from autodispatch._spec.expr import (
     INDEX,
     WIDE,
     Expr,
     cast,
+    is_finite,
     maximum,
+    sin,
+    sqrt,
     where,
 )
-from autodispatch._spec.program import Tile
+from autodispatch._spec.program import Feature, Tile
 from autodispatch._spec.stages import (
     Entry,
     OdeTask,
     Stages,
+    Strain,
     columns_of,
 )
 
+_TINY = 1e-30
+
 
 class Adjoint(Stages):
-    """Differentiates the steps on the tape with their sizes held fixed."""
+    """Differentiates the steps on the tape with their sizes held fixed.
+
+    Those sizes suit the state, which need not stir every mode that its derivatives do. So the pass
+    also notes the step that changed the cotangent most, and measures the `Strain` there.
+    """
 
     def __init__(self, p: Builder, task: OdeTask) -> None:
         super().__init__(p, task, "read")
         self.state = p.rows("state", self.n_state, "update")
         self.cotangent = p.rows("cotangent", self.n_state)
         self.steps, self.stages = self.declare_tape()
+        self.strain = p.rows("strain", len(Strain._fields), "update", WIDE)
         p.gradient = p.vector("gradient", task.structure.n_params, "write")
         self.u_bar = p.read(self.state)
         self.slope_bars = [p.full(self.n_state, 0) for _ in self.tableau.b]
+        self.hardest_slot, self.hardest_change = p.full(1, 0, WIDE), p.full(1, 0, WIDE)
 
     def write(self) -> None:
         p, remaining, bars = self.p, self.clock.taken, self.slope_bars
@@ -48,6 +62,8 @@ class Adjoint(Stages):
             self.unsave(step, h)
             self.unwind_stages(step, h, live, slot)
         p.write(self.state, self.u_bar)
+        if self.tableau.adaptive:
+            self.measure_strain()
 
     def unsave(self, step: Entry[Tile], h: Tile) -> None:
         """Take in the cotangents of the times that this step saved."""
@@ -87,3 +103,39 @@ class Adjoint(Stages):
                 with p.case(back, last - index):
                     sums = {bars[j]: bars[j] + h * a * z_bar for j, a in enumerate(weights) if a}
                     p.assign({self.u_bar: self.u_bar + z_bar, **sums})
+                    # The last stage that every step unwinds has amplified fast modes the most.
+                    if tableau.adaptive and index == 1:
+                        self.note_change(step.dt * self.size(z_bar), self.size(bar), live, slot)
+
+    def note_change(self, change: Expr, size: Expr, live: Tile, slot: Tile) -> None:
+        relative = change / maximum(size, _TINY)
+        relative = where(is_finite(relative), relative, math.inf)
+        harder = live & (relative > self.hardest_change)
+        self.p.assign(
+            {
+                self.hardest_slot: where(harder, cast(slot, WIDE), self.hardest_slot),
+                self.hardest_change: where(harder, relative, self.hardest_change),
+            }
+        )
+
+    def measure_strain(self) -> None:
+        """z = dt (|J^4 v| / |v|)^(1/4) at the hardest step, for a v that has some of every mode.
+
+        An even power sees an oscillator's frequency, whatever the units of its two states.
+        """
+        p, n_stages = self.p, self.tableau.n_stages
+        found, slot = self.hardest_change > 0, p.let(cast(self.hardest_slot, INDEX))
+        step = Entry(*columns_of(p.let(where(found, p.read(self.steps, slot=slot), 0))))
+        end = p.let(where(found, p.read(self.stages, slot=slot * n_stages + (n_stages - 1)), 0))
+        record = self.chain.rehearse(self.features(end, self.held_inputs(step.first), step.end))
+        index = cast(Feature(INDEX, self.n_state), p.dtype)
+        probe, power = p.let(sin(1.3 + index * (index + 3.4))), p.full(1, 1, WIDE)
+        with p.repeat(4):
+            pulled = self.chain.backward(record, probe, dx=True, dparams=False)
+            pulled = pulled.columns(0, self.n_state)
+            growth = self.size(pulled)
+            p.assign({power: power * step.dt * growth})
+            p.assign({probe: pulled / cast(maximum(growth, _TINY), p.dtype)})
+        z, worst = sqrt(sqrt(power)), Strain(*columns_of(p.read(self.strain)))
+        strain = Strain(z, step.dt, stop=self.time_at(step.first - 1)[1])
+        p.write(self.strain, p.join(strain), found & (z > worst.z))

@@ -20,10 +20,10 @@ class Solve(OdeTask):
 
 @dataclass(frozen=True)
 class Reverse(OdeTask):
-    """..., state, cotangent, steps, stages -> gradient: go back over one window's tape.
+    """..., state, cotangent, steps, stages, strain -> gradient: go back over one window's tape.
 
     `clock` is as that window left it. `state` is the cotangent of the state: at the window's
-    end on entry, and at its start on return.
+    end on entry, and at its start on return. `strain` is the worst of all windows so far.
     """
 
     def write(self, p: Builder) -> None:

@@ -1,5 +1,6 @@
 """A resumable Runge-Kutta solve: attempt a step, judge it, and save the times that it passed."""
 
+import math
 from collections.abc import Sequence
 
 from autodispatch._spec.builder import Builder
@@ -18,8 +19,10 @@ from autodispatch._spec.expr import (
     minimum,
     where,
 )
+from autodispatch._spec.problem import ITEMSIZE
 from autodispatch._spec.program import Tile
 from autodispatch._spec.stages import (
+    EPSILON,
     GOING,
     NOT_FINITE,
     STEP_TOO_SMALL,
@@ -87,9 +90,10 @@ class Solver(Stages):
     def attempt(self, running: Tile, fresh: Tile) -> None:
         """Try one step on each running row, and move on those that pass."""
         p, clock, u, tableau = self.p, self.clock, self.u, self.tableau
-        stop = self.time_at(clock.cursor - 1)[1]
-        lands = p.let(clock.t + clock.dt * _STRETCH >= stop)
-        dt, end = where(lands, stop - clock.t, clock.dt), where(lands, stop, clock.t + clock.dt)
+        _, stop, longest = self.time_at(clock.cursor - 1)
+        planned = minimum(clock.dt, longest)
+        lands = p.let(clock.t + planned * _STRETCH >= stop)
+        dt, end = where(lands, stop - clock.t, planned), where(lands, stop, clock.t + planned)
         entry = p.join([clock.t, dt, end, clock.cursor, clock.cursor, cast(fresh, WIDE)])
         step = Entry(*columns_of(entry))
         h = self.signed(step.dt)
@@ -157,7 +161,26 @@ class Solver(Stages):
                 clock.status: where(stuck, cause, clock.status),
             }
         )
+        if self.tape is not None:
+            self.tally(step, h, estimate, accepted)
         return accepted
+
+    def tally(self, step: Entry[Tile], h: Tile, estimate: Expr, accepted: Tile) -> None:
+        """Add an accepted step to the row's drift and bend."""
+        p, clock, first, last = self.p, self.clock, self.slopes[0], self.slopes[-1]
+        moved, bend = self.size(h * last), self.size(h * (last - first))
+        # With rounding, so that a straight line has more drift than bend.
+        drift = self.size(estimate) + EPSILON[ITEMSIZE[p.dtype]] * moved
+        if self.task.time_input:
+            # A state at rest says nothing of how fast the chain's derivatives vary with time.
+            drift = where(moved > 0, drift, math.inf)
+        p.assign(
+            {
+                clock.bend: clock.bend + where(accepted, bend, 0),
+                clock.drift: clock.drift + where(accepted, drift, 0),
+                clock.longest: maximum(clock.longest, where(accepted, step.dt, 0)),
+            }
+        )
 
     def save(self, step: Entry[Tile], h: Tile, accepted: Tile) -> None:
         """Write the solution at each time that an accepted step reached."""

@@ -26,10 +26,16 @@ from autodispatch._spec.tableaus import TABLEAUS, Tableau
 
 T = TypeVar("T")
 GOING, TOO_MANY_STEPS, STEP_TOO_SMALL, NOT_FINITE = range(4)
+#: The relative spacing of floats, by their size in bytes.
+EPSILON = {4: 2.0**-23, 8: 2.0**-52}
 
 
 class Clock(NamedTuple, Generic[T]):
-    """A row's progress. `cursor` is the next time to save; `taken` counts this call's steps."""
+    """A row's progress. `cursor` is the next time to save; `taken` counts this call's steps.
+
+    A taped adaptive solve adds up its steps' estimated errors in `drift` and their departures from
+    a straight line in `bend`, and keeps the size of the `longest`.
+    """
 
     origin: T
     direction: T
@@ -39,6 +45,9 @@ class Clock(NamedTuple, Generic[T]):
     attempts: T
     taken: T
     status: T
+    drift: T
+    bend: T
+    longest: T
 
 
 class Limits(NamedTuple, Generic[T]):
@@ -63,6 +72,14 @@ class Entry(NamedTuple, Generic[T]):
     fresh: T
 
 
+class Strain(NamedTuple, Generic[T]):
+    """A row's hardest step: `z` is its size `dt` times the fastest rate, on the way to `stop`."""
+
+    z: T
+    dt: T
+    stop: T
+
+
 def columns_of(tile: Tile) -> list[Tile]:
     return [tile.columns(index, 1) for index in range(tile.width)]
 
@@ -71,7 +88,8 @@ def columns_of(tile: Tile) -> list[Tile]:
 class OdeTask(ChainTask):
     """Both passes begin with the operands weights, limits, times, [inputs], clock.
 
-    times[i] holds the i-th time to save, and the next time after it at which a step must end.
+    times[i] holds the i-th time to save, the next time after it at which a step must end, and the
+    longest step allowed on the way there.
     """
 
     op = "ode"
@@ -96,7 +114,7 @@ class Stages:
         self.n_state = task.structure.n_out
         self.chain = Passes(p, task.structure)
         self.limits = Limits(*p.vector("limits", len(Limits._fields), dtype=WIDE).scalars())
-        self.times = p.rows("times", 2, dtype=WIDE)
+        self.times = p.rows("times", 3, dtype=WIDE)
         self.inputs = p.rows("inputs", task.n_inputs) if task.n_inputs else None
         self.clocks = p.rows("clock", len(Clock._fields), access, WIDE)
         self.clock_tile = p.read(self.clocks)
@@ -119,6 +137,10 @@ class Stages:
             time = self.clock.origin + self.clock.direction * t
             features.append(cast(time * self.limits.time_mul + self.limits.time_add, self.p.dtype))
         return self.p.join(features)
+
+    def size(self, value: Expr) -> Expr:
+        """The largest magnitude, which cannot overflow as a sum of squares would."""
+        return cast(self.p.reduce("max", abs(value)), WIDE)
 
     def signed(self, dt: Expr) -> Tile:
         return self.p.let(cast(self.clock.direction * dt, self.p.dtype))

@@ -92,6 +92,15 @@ def test_large_times_lose_nothing_in_float32(route, origin):
     np.testing.assert_allclose(solve(origin), np.arange(5.0) ** 2 / 2, atol=1e-5)
 
 
+def test_a_scale_sees_float64_inputs_whole(route):
+    net = ad.Chain(ad.Scale([1, 0.1], [0, -1.7e8]), *linear([[0], [1]]).layers, dtype="float32")
+    ode, ts, inputs = ad.NeuralODE(net), np.arange(4.0), 1.7e9 + 10 * np.arange(4.0)[:, None]
+    integral = np.array([[0], [0], [1], [3]])
+    np.testing.assert_allclose(ode([0], ts, inputs), integral, atol=1e-5)
+    assert ode.vjp([0], ts, [[0], [0], [0], [1]], inputs)[1][1] == pytest.approx(3, rel=1e-5)
+    assert ode.loss(ts, integral, inputs=inputs, segments=2) < 1e-10
+
+
 @pytest.mark.parametrize(
     ("solver", "rows", "segments"), [("tsit5", (), 1), ("tsit5", (3,), 3), ("rk4", (3,), 2)]
 )

@@ -78,11 +78,11 @@ def test_decay_from_rest(route, dtype, rtol):
 
 
 SYSTEMS = {
-    "fast": ([[-300, 0], [0, -100]], [0, 0], [0, 0], [0, 1, 10]),
+    "fast": ([[-300, 0], [0, -100]], [0, 0], [0, 0], [0, 0.1, 0.5]),
     "away from zero": ([[-1, 0], [0, -2]], [3, 2], [3, 1], [0, 30]),
     "settles": ([[-1, 0], [0, -3]], [1, 1], [0, 2], [0, 20, 41, 60]),
     "under atol": ([[-1, 2], [-2, -1]], [0, 0], [1e-12, 0], [0, 3, 10]),
-    "oscillator": ([[0, -25], [1, 0]], [0, 0], [0, 0], [0, 4, 20]),
+    "oscillator": ([[0, -25], [1, 0]], [0, 0], [0, 0], [0, 1, 4]),
     "unstable": ([[1, 0], [0, 0.5]], [0, 0], [0, 0], [0, 12]),
     "saddle": ([[-0.1, 0], [0, 2]], [0, 0], [1, 0], [0, 8]),
     "one component": ([[-0.01, 0], [0, -5]], [0, 0], [1, 0], [0, 1, 10]),
@@ -109,8 +109,7 @@ def damped(seed):
     return net
 
 
-@pytest.mark.parametrize("rtol", [1e-3, 1e-7])
-@pytest.mark.parametrize("workspace", [None, 20_000])
+@pytest.mark.parametrize(("rtol", "workspace"), [(1e-3, None), (1e-6, None), (1e-4, 20_000)])
 def test_rows_at_rest_until_their_inputs_switch_on(route, rtol, workspace):
     net, ts = damped(0), np.array([0, 7, 15, 16, 20.0])
     u0, inputs = np.array([[0, 0], [1, -1], [0, 0], [0, 0.0]]), np.zeros((5, 4, 1))

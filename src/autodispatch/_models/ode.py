@@ -14,7 +14,6 @@ from autodispatch._dispatch.settings import current_settings, untraced
 from autodispatch._models import checks
 from autodispatch._models.chain import Chain
 from autodispatch._models.flight import Course, Flight, solve_task
-from autodispatch._models.layers import Scale
 from autodispatch._models.lbfgs import LBFGS
 from autodispatch._models.monitor import Callback, History, Monitor
 from autodispatch._models.ode_fit import OdeFit
@@ -222,18 +221,16 @@ class NeuralODE:
                 f"u0 has shape {u0.shape} but the chain, of widths {self.net._structure.widths}, "
                 f"gives {n_state} slopes; give it shape ({n_state},) or (rows, {n_state})"
             )
-        timeline = Timeline.of(ts, inputs, u0.shape[:-1], self._task().n_inputs, u0.dtype)
+        timeline = Timeline.of(ts, inputs, u0.shape[:-1], self._task().n_inputs)
         return places.move(u0, None), places.place_of(u0), timeline
 
     def _course(self, timeline: Timeline, starts: Array, n_series: int | None = None) -> Course:
         task, ts = self._task(), timeline.ts
-        first = self.net._blueprints[0][0]
-        mul, add = first.values(task.structure.n_in)[:, -1] if isinstance(first, Scale) else (1, 0)
         clock = np.zeros((len(starts), len(Clock._fields)))
         fields = Clock(*clock.T)
         fields.origin[:], fields.direction[:] = ts[0], np.copysign(1, ts[-1] - ts[0])
         fields.dt[:], fields.cursor[:], fields.status[:] = self.dt or 0, 1, GOING
-        limits = Limits(self.rtol, self.atol, self.max_steps, 0.0, mul, add)
+        limits = Limits(self.rtol, self.atol, self.max_steps, window=0.0)
         times = timeline.times(every_time_stops=not task.tableau.dense)
         return Course(task, limits, times, timeline.inputs, clock, starts, n_series or len(starts))
 
@@ -241,7 +238,8 @@ class NeuralODE:
         """What is priced. Only a fixed step and the `times` make the number of steps known."""
         task, steps = self._task(), _TYPICAL_STEPS
         if times is not None and self.dt is not None and not task.tableau.adaptive:
-            steps = min(self.max_steps, max(len(times), math.ceil(times[-1].max() / self.dt)))
+            span = times[-1, :, 0].max()
+            steps = min(self.max_steps, max(len(times), math.ceil(span / self.dt)))
         extents = (("solution", 1 if times is None else len(times), rows),)
         return Problem(task, rows, 1, steps * n_solves, extents)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from autodispatch._models import checks
-from autodispatch._models.checks import FLOAT64, Dtype
+from autodispatch._models.checks import FLOAT64
 from autodispatch._routes.places import Array
 
 #: A loop passes the same times again and again. Up to this many are checked only once.
@@ -16,14 +16,14 @@ _REMEMBERED_TIMES = 4096
 
 @dataclass(frozen=True)
 class Timeline:
-    """`ts` is (T, rows) and `inputs` (T, rows, m), where either may have one row for all."""
+    """`ts` is (T, rows) and `inputs` (T, rows, m), in float64. Either may have one row for all."""
 
     ts: Array
     inputs: Array | None
     _times: dict[bool, Array] = field(default_factory=dict)
 
     @staticmethod
-    def of(ts: Any, inputs: Any, rows: tuple[int, ...], n_inputs: int, dtype: Dtype) -> "Timeline":
+    def of(ts: Any, inputs: Any, rows: tuple[int, ...], n_inputs: int) -> "Timeline":
         """`rows` is the shape of the state without its features: () or (rows,)."""
         ts = checks.host_floats(ts, FLOAT64, "ts")
         if not ts.ndim or not len(ts) or ts.shape[1:] not in ((), rows):
@@ -38,7 +38,7 @@ class Timeline:
                     f"pass them as inputs, set time_input=True, or narrow its first layer"
                 )
             return plain
-        inputs = checks.host_floats(inputs, dtype, "inputs")
+        inputs = checks.host_floats(inputs, FLOAT64, "inputs")
         if not n_inputs or inputs.shape not in ((len(ts), n_inputs), (len(ts), *rows, n_inputs)):
             raise ValueError(
                 f"inputs has shape {inputs.shape}, but there are {len(ts)} times and the chain's "

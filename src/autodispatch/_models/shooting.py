@@ -52,7 +52,7 @@ class Shooting:
             )
         #: () for one series, or (rows,).
         self.rows = observed.shape[1:-1]
-        self.timeline = Timeline.of(goal.ts, goal.inputs, self.rows, n_inputs, dtype)
+        self.timeline = Timeline.of(goal.ts, goal.inputs, self.rows, n_inputs)
         if len(observed) != len(self.timeline.ts):
             raise ValueError(
                 f"observed has {len(observed)} times but ts has {len(self.timeline.ts)}; "

@@ -8,6 +8,7 @@ from autodispatch._spec.expr import (
     WIDE,
     Expr,
     cast,
+    equal,
     is_finite,
     maximum,
     sin,
@@ -26,11 +27,27 @@ from autodispatch._spec.stages import (
 _TINY = 1e-30
 
 
+class _Suspect:
+    """Each row's step with the highest score so far, if any had one above zero."""
+
+    def __init__(self, p: Builder) -> None:
+        self.p, self.slot, self.score = p, p.full(1, 0, WIDE), p.full(1, 0, WIDE)
+
+    def offer(self, slot: Tile, score: Expr) -> None:
+        higher = score > self.score
+        self.p.assign(
+            {
+                self.slot: where(higher, cast(slot, WIDE), self.slot),
+                self.score: where(higher, score, self.score),
+            }
+        )
+
+
 class Adjoint(Stages):
     """Differentiates the steps on the tape with their sizes held fixed.
 
     Those sizes suit the state, which need not stir every mode that its derivatives do. So the pass
-    also notes the step that changed the cotangent most, and measures the `Strain` there.
+    also measures the `Strain` of the longest step, and of the one that changed the cotangent most.
     """
 
     def __init__(self, p: Builder, task: OdeTask) -> None:
@@ -42,7 +59,7 @@ class Adjoint(Stages):
         p.gradient = p.vector("gradient", task.structure.n_params, "write")
         self.u_bar = p.read(self.state)
         self.slope_bars = [p.full(self.n_state, 0) for _ in self.tableau.b]
-        self.hardest_slot, self.hardest_change = p.full(1, 0, WIDE), p.full(1, 0, WIDE)
+        self.hardest, self.longest = _Suspect(p), _Suspect(p)
 
     def write(self) -> None:
         p, remaining, bars = self.p, self.clock.taken, self.slope_bars
@@ -63,7 +80,7 @@ class Adjoint(Stages):
             self.unwind_stages(step, h, live, slot)
         p.write(self.state, self.u_bar)
         if self.tableau.adaptive:
-            self.measure_strain()
+            self.measure_suspects()
 
     def unsave(self, step: Entry[Tile], h: Tile) -> None:
         """Take in the cotangents of the times that this step saved."""
@@ -105,26 +122,29 @@ class Adjoint(Stages):
                     p.assign({self.u_bar: self.u_bar + z_bar, **sums})
                     # The last stage that every step unwinds has amplified fast modes the most.
                     if tableau.adaptive and index == 1:
-                        self.note_change(step.dt * self.size(z_bar), self.size(bar), live, slot)
+                        self.note_suspects(step.dt, bar, z_bar, live, slot)
 
-    def note_change(self, change: Expr, size: Expr, live: Tile, slot: Tile) -> None:
-        relative = change / maximum(size, _TINY)
-        relative = where(is_finite(relative), relative, math.inf)
-        harder = live & (relative > self.hardest_change)
-        self.p.assign(
-            {
-                self.hardest_slot: where(harder, cast(slot, WIDE), self.hardest_slot),
-                self.hardest_change: where(harder, relative, self.hardest_change),
-            }
-        )
+    def note_suspects(self, dt: Tile, bar: Tile, z_bar: Tile, live: Tile, slot: Tile) -> None:
+        size = self.size(bar)
+        change = dt * self.size(z_bar) / maximum(size, _TINY)
+        self.hardest.offer(slot, where(is_finite(change) | ~live, change, math.inf))
+        self.longest.offer(slot, where(size > 0, dt, 0))
 
-    def measure_strain(self) -> None:
-        """z = dt (|J^4 v| / |v|)^(1/4) at the hardest step, for a v that has some of every mode.
+    def measure_suspects(self) -> None:
+        """A loop, so that the chain's code is there once."""
+        p, hardest, longest = self.p, self.hardest, self.longest
+        slot, found = p.let(hardest.slot), p.let(hardest.score > 0)
+        with p.repeat(2):
+            with p.when(found):
+                self.measure_strain(p.let(cast(slot, INDEX)), found)
+            p.assign({slot: longest.slot, found: ~equal(longest.slot, slot) & (longest.score > 0)})
+
+    def measure_strain(self, slot: Tile, found: Tile) -> None:
+        """z = dt (|J^4 v| / |v|)^(1/4) at one step, for a v that has some of every mode.
 
         An even power sees an oscillator's frequency, whatever the units of its two states.
         """
         p, n_stages = self.p, self.tableau.n_stages
-        found, slot = self.hardest_change > 0, p.let(cast(self.hardest_slot, INDEX))
         step = Entry(*columns_of(p.let(where(found, p.read(self.steps, slot=slot), 0))))
         end = p.let(where(found, p.read(self.stages, slot=slot * n_stages + (n_stages - 1)), 0))
         record = self.chain.rehearse(self.features(end, self.held_inputs(step.first), step.end))

@@ -51,14 +51,12 @@ class Clock(NamedTuple, Generic[T]):
 
 
 class Limits(NamedTuple, Generic[T]):
-    """`window` bounds the attempts of one call. The chain sees time * time_mul + time_add."""
+    """`window` bounds the attempts of one call."""
 
     rtol: T
     atol: T
     max_steps: T
     window: T
-    time_mul: T
-    time_add: T
 
 
 class Entry(NamedTuple, Generic[T]):
@@ -115,7 +113,7 @@ class Stages:
         self.chain = Passes(p, task.structure)
         self.limits = Limits(*p.vector("limits", len(Limits._fields), dtype=WIDE).scalars())
         self.times = p.rows("times", 3, dtype=WIDE)
-        self.inputs = p.rows("inputs", task.n_inputs) if task.n_inputs else None
+        self.inputs = p.rows("inputs", task.n_inputs, dtype=WIDE) if task.n_inputs else None
         self.clocks = p.rows("clock", len(Clock._fields), access, WIDE)
         self.clock_tile = p.read(self.clocks)
         self.clock = Clock(*columns_of(self.clock_tile))
@@ -131,12 +129,10 @@ class Stages:
         return [] if self.inputs is None else [self.p.read(self.inputs, slot=self.slot(cursor - 1))]
 
     def features(self, u: Tile, held: list[Tile], t: Expr) -> Tile:
-        """The input of the chain's first Dense layer."""
-        features = [self.chain.scale_input(self.p.join([u, *held]))]
-        if self.task.time_input:
-            time = self.clock.origin + self.clock.direction * t
-            features.append(cast(time * self.limits.time_mul + self.limits.time_add, self.p.dtype))
-        return self.p.join(features)
+        """The chain's scaled input. Inputs and time stay float64 until they have been scaled."""
+        p, time = self.p, self.clock.origin + self.clock.direction * t
+        wide = [*held, time] if self.task.time_input else held
+        return p.stored(self.chain.scale_input(p.join([cast(u, WIDE), *wide]) if wide else u))
 
     def size(self, value: Expr) -> Expr:
         """The largest magnitude, which cannot overflow as a sum of squares would."""

@@ -125,6 +125,16 @@ def test_rows_at_rest_until_their_inputs_switch_on(route, rtol, workspace):
         ad.set_workspace(None)
 
 
+@pytest.mark.parametrize("end", [2.5, 10])
+def test_one_row_at_rest_among_many_that_move(route, end):
+    """Its one step is a little too long, or far too long."""
+    u0, ts = np.append(0, np.ones(19))[:, None], np.array([0, end])
+    ode = ad.NeuralODE(affine([[-1]]), dt=end)
+    du0, dparams = ode.vjp(u0, ts, np.stack([0 * u0, 1 + 0 * u0]))
+    assert du0[0, 0] == pytest.approx(np.exp(-end), rel=ode.rtol, abs=ode.atol)
+    assert_within(ode, [dparams], [np.array([19 * end * np.exp(-end), -20 * np.expm1(-end)])])
+
+
 @pytest.mark.parametrize("time_input", [False, True])
 @pytest.mark.parametrize("size", [0, 1e-9])
 def test_a_last_layer_of_about_zero_has_its_gradient_resolved(route, time_input, size):

@@ -50,15 +50,22 @@ def pull_back(flight: Flight, cotangent: Array) -> Gradient:
     rows, others = np.flatnonzero(doubtful), np.flatnonzero(~doubtful)
     if not rows.size:
         return du0, dparams
-    trusted = np.zeros_like(dparams)
-    if others.size:
-        # Not by subtracting the doubtful rows' share, which may be huge or infinite.
-        trusted = _solved(flight, course.select(others)).reverse(cotangent.take(others, axis=1))[1]
+
+    def share(rows: Array) -> Gradient:
+        return _solved(flight, course.select(rows)).reverse(cotangent.take(rows, axis=1))
+
     with np.errstate(all="ignore"):
-        du0[rows], dparams = _refine(
-            flight, rows, cotangent.take(rows, axis=1), (du0[rows], dparams - trusted)
-        )
-        return du0, trusted + dparams
+        coarse = share(rows) if others.size else (du0, dparams)
+        du0[rows], fine = _refine(flight, rows, cotangent.take(rows, axis=1), coarse)
+        if not others.size:
+            return du0, fine
+        # A slight correction spares solving the other rows again. A large one would leave its own
+        # error behind, since rows solved apart need not take exactly the same steps.
+        corrected = dparams + (fine - coarse[1])
+        stable = Strain(*flight.strain.T).z.max() <= _STABLE_STRAIN
+        if stable and _change(dparams, corrected, 0) <= _attainable(course):
+            return du0, corrected
+        return du0, share(others)[1] + fine
 
 
 def _solved(flight: Flight, course: Course) -> Flight:
@@ -149,7 +156,7 @@ def _shortened(course: Course, longest: Array, halvings: int) -> Course:
     return replace(course, times=times, limits=limits, clock=clock)
 
 
-def _change(old: Array, new: Array, floor: Array) -> float:
+def _change(old: Array, new: Array, floor: Array | float) -> float:
     """The largest change, relative to its own entry, to the mean of its row, and to `floor`."""
     size = abs(new).astype(float)
     scale = size + size.mean(axis=-1, keepdims=True) + floor + np.finfo(new.dtype).tiny

@@ -34,6 +34,7 @@ T = TypeVar("T")
 _TYPICAL_STEPS = 20
 #: A taped solve and its reverse pass, in solves.
 _GRADIENT_COST = 4
+_AT_START = Clock(*[0.0] * len(Clock._fields))._replace(cursor=1, status=GOING)
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "solver": lambda value, name: checks.one_of(value, name, TABLEAUS),
     "rtol": checks.number,
@@ -226,10 +227,9 @@ class NeuralODE:
 
     def _course(self, timeline: Timeline, starts: Array, n_series: int | None = None) -> Course:
         task, ts = self._task(), timeline.ts
-        clock = np.zeros((len(starts), len(Clock._fields)))
-        fields = Clock(*clock.T)
-        fields.origin[:], fields.direction[:] = ts[0], np.copysign(1, ts[-1] - ts[0])
-        fields.dt[:], fields.cursor[:], fields.status[:] = self.dt or 0, 1, GOING
+        clock = np.empty((len(starts), len(Clock._fields)))
+        clock[:] = _AT_START._replace(dt=self.dt or 0)
+        clock[:, 0], clock[:, 1] = ts[0], np.copysign(1, ts[-1] - ts[0])
         limits = Limits(self.rtol, self.atol, self.max_steps, window=0.0)
         times = timeline.times(every_time_stops=not task.tableau.dense)
         return Course(task, limits, times, timeline.inputs, clock, starts, n_series or len(starts))

@@ -43,13 +43,12 @@ def pull_back(flight: Flight, cotangent: Array) -> Gradient:
     course = flight.course
     if not course.task.tableau.adaptive:
         return du0, dparams
-    doubtful = _in_doubt(flight)
-    if not np.count_nonzero(doubtful) or not np.isfinite(cotangent).all():
+    (rows,) = _in_doubt(flight).nonzero()
+    if rows.size:
+        rows = rows[cotangent[1:, rows].any(axis=(0, 2))]
+    if not rows.size or not np.isfinite(cotangent).all():
         return du0, dparams
-    doubtful &= cotangent[1:].any(axis=(0, 2))
-    rows, others = np.flatnonzero(doubtful), np.flatnonzero(~doubtful)
-    if not rows.size:
-        return du0, dparams
+    others = np.delete(np.arange(len(du0)), rows)
 
     def share(rows: Array) -> Gradient:
         return _solved(flight, course.select(rows)).reverse(cotangent.take(rows, axis=1))

@@ -2,9 +2,9 @@
 
 import ctypes
 
-from autodispatch._routes.cpu import compiler
 from autodispatch._routes.cpu.codegen.code import ADDRESS, Code
 from autodispatch._routes.cpu.codegen.simd import TYPES, Simd
+from autodispatch._routes.cpu.runtime import compiler
 from autodispatch._routes.machine import target
 
 SUMS, TRIPS = target().vectors.n_registers - 4, 20_000

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import autodispatch as ad
 from autodispatch._calibrate import verification
+from autodispatch._dispatch.cost.fitting import fit_model
 from autodispatch._dispatch.environment import Environment
-from autodispatch._dispatch.fitting import fit_model
 
 N_FOLDS = 8
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from autodispatch._dispatch import environment, installed
+from autodispatch._dispatch import environment
+from autodispatch._dispatch.profile import installed
 
 
 @pytest.fixture

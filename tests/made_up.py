@@ -6,10 +6,10 @@ from functools import cache
 from itertools import pairwise
 
 import autodispatch as ad
-from autodispatch._dispatch.fingerprint import Fingerprint
-from autodispatch._dispatch.fitting import fit_model
-from autodispatch._dispatch.measurement import DIRECTIONS, Copy
-from autodispatch._dispatch.profile import Conditions
+from autodispatch._dispatch.cost.fitting import fit_model
+from autodispatch._dispatch.cost.measurement import DIRECTIONS, Copy
+from autodispatch._dispatch.profile.document import Conditions
+from autodispatch._dispatch.profile.fingerprint import Fingerprint
 from autodispatch._routes.machine import MOST_THREADS, Gpu, usable_cores
 
 #: Seconds per call, and per multiply-add.

@@ -12,7 +12,7 @@ import numpy as np
 
 import autodispatch as ad
 from autodispatch._dispatch import environment
-from autodispatch._routes.cuda import device
+from autodispatch._routes.cuda.runtime import device
 
 PATH = os.environ["AUTODISPATCH_PROFILE"]
 NET = ad.mlp([6, 96, 96, 3], seed=0)

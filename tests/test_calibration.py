@@ -11,11 +11,11 @@ import pytest
 import autodispatch as ad
 from autodispatch._calibrate import bench, calibration, suite, timer, verification, workload
 from autodispatch._calibrate.verification import Outcome
-from autodispatch._dispatch.measurement import Case
-from autodispatch._dispatch.profile import Conditions
+from autodispatch._dispatch.cost.measurement import Scenario
+from autodispatch._dispatch.profile.document import Conditions
 from autodispatch._dispatch.settings import current_settings
-from autodispatch._spec.activations import ACTIVATIONS
-from autodispatch._spec.catalogue import OPS
+from autodispatch._programs.activations import ACTIVATIONS
+from autodispatch._programs.catalogue import OPS
 
 pytest_plugins = ["dispatching"]
 CPU_ROUTES = ["numba", "numba-threads", "numpy"]
@@ -144,7 +144,7 @@ def test_bad_arguments_are_refused(keywords, kind, words):
 @pytest.mark.parametrize("op", OPS)
 def test_each_case_is_the_public_call_that_it_names(op):
     members = 1 if op == "ode" else 3
-    case = workload.with_steps(Case(op, (2, 5, 2), 7, "float64", "tanh", members))
+    case = workload.with_steps(Scenario(op, (2, 5, 2), 7, "float64", "tanh", members))
     with ad.use("numpy"), ad.trace() as calls:
         result = workload.public_call(case, None)()
     first = result[0] if isinstance(result, tuple) else result
@@ -177,7 +177,7 @@ def test_scores_and_rivals_by_hand():
     measured = [(1, 4), (2, 3), (9, 6), (8, 10)]
     predicted = [(1.1, 4), (3, 2.7), (9, 6.6), (8, 11)]
     outcomes = [
-        Outcome(Case("forward", (5, 10), rows), *(dict(numba=a, numpy=b) for a, b in pair))
+        Outcome(Scenario("forward", (5, 10), rows), *(dict(numba=a, numpy=b) for a, b in pair))
         for rows, *pair in zip((1, 10, 100, 1000), measured, predicted, strict=True)
     ]
     scores = verification.scores(outcomes)

@@ -14,7 +14,7 @@ import autodispatch as ad
 from autodispatch._calibrate import verification
 from autodispatch._calibrate.bench import Bench
 from autodispatch._cli import app
-from autodispatch._dispatch.measurement import Case
+from autodispatch._dispatch.cost.measurement import Scenario
 
 pytest_plugins = ["dispatching"]
 pytestmark = [
@@ -90,7 +90,7 @@ def test_show_describes_and_plots(gpu_file, tmp_path):
 
 @pytest.mark.parametrize(("slowdown", "code"), [(1, 0), (100, 1)])
 def test_verify_fails_when_the_choices_are_wrong(slowdown, code, profile_file, monkeypatch):
-    case = Case("forward", (4, 100, 100, 2), 1)
+    case = Scenario("forward", (4, 100, 100, 2), 1)
     measured = {"numba": 2.4e-6 * slowdown, "numba-threads": 2.4e-6 * slowdown, "numpy": 6e-5}
     monkeypatch.setattr(verification, "measure", lambda *arguments: {case: measured})
     monkeypatch.setattr(Bench, "conditions", lambda bench: made_up.cpu_profile().conditions)

@@ -6,7 +6,7 @@ import threading
 import pytest
 from test_kernels import finish, start
 
-from autodispatch._routes.cpu import compiler
+from autodispatch._routes.cpu.runtime import compiler
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Matern
 
 import autodispatch as ad
-from autodispatch._dispatch import regression
-from autodispatch._dispatch.correction import N_COORDINATES, Correction, Corrector
+from autodispatch._dispatch.cost import regression
+from autodispatch._dispatch.cost.correction import N_COORDINATES, Correction, Corrector
 
 ROOT = Path(__file__).parents[1]
 TIMINGS = ROOT.parent / "shared" / "timings"

@@ -312,15 +312,15 @@ def test_says_and_warns_what_scikit_learn_does(arguments, capsys):
 
 
 def test_ctrl_c_keeps_the_epochs_run(monkeypatch):
-    advance = descent.Solver._advance
+    run_steps = descent.Epochs.run_steps
 
-    def interrupt_in_the_fourth_epoch(solver, *arguments):
-        if solver._state is not None and solver._state.steps[0] == 9:
+    def interrupt_in_the_fourth_epoch(epochs, updater, n_steps):
+        if updater.state is not None and updater.state.steps[0] == 9:
             raise KeyboardInterrupt
-        advance(solver, *arguments)
+        return run_steps(epochs, updater, n_steps)
 
-    monkeypatch.setattr("autodispatch._models.training._SECONDS_PER_ADVANCE", 0)
-    monkeypatch.setattr(descent.Solver, "_advance", interrupt_in_the_fourth_epoch)
+    monkeypatch.setattr("autodispatch._models.train.epochs._SECONDS_PER_ADVANCE", 0)
+    monkeypatch.setattr(descent.Epochs, "run_steps", interrupt_in_the_fourth_epoch)
     ours, theirs, y = pair("classes")
     with pytest.warns(UserWarning, match="interrupted by user"):
         ours.fit(X, y)

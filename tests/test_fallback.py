@@ -12,7 +12,8 @@ from test_kernels import finish, start
 
 import autodispatch as ad
 from autodispatch._dispatch import environment
-from autodispatch._routes.cpu import availability, route
+from autodispatch._routes.cpu import route
+from autodispatch._routes.cpu.runtime import availability
 from autodispatch._routes.protocol import CompileFailed
 
 
@@ -81,15 +82,15 @@ def test_a_kernel_that_fails_in_the_middle_of_a_job_moves_it_to_the_array_route(
         second = net.fit(ts[:, None], ts[:, None], epochs=3, batch_size=2, seed=0)
         return np.r_[first.loss, second.loss, net.params]
 
-    def kernel(task, form):
-        if type(task).__name__ == failing:
+    def plan(self, problem, machine):
+        if type(problem.task).__name__ == failing:
             raise CompileFailed("Numba is out of order")
-        return compiled(task, form)
+        return compiled(self, problem, machine)
 
     with ad.use("numpy"):
         expected = fitted()
-    compiled = route._kernel
-    monkeypatch.setattr(route, "_kernel", kernel)
+    compiled = route.NumbaRoute.plan
+    monkeypatch.setattr(route.NumbaRoute, "plan", plan)
     monkeypatch.setattr(availability, "_warned", False)
     environment.refresh()
     try:

@@ -88,7 +88,7 @@ def test_the_bar_is_for_terminals_unless_asked_for(capsys, progress, shown):
 
 
 def test_prepare_changes_nothing_and_leaves_nothing_to_compile(monkeypatch):
-    from autodispatch._routes.cpu import compiler
+    from autodispatch._routes.cpu.runtime import compiler
 
     net, optimizer, (x, y) = ad.mlp([3, 6, 2], seed=0), ad.SGD(0.1), data(5)
     before = net.params

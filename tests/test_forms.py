@@ -11,11 +11,11 @@ from test_ode import driven, normal
 
 import autodispatch as ad
 from autodispatch._dispatch import environment
-from autodispatch._routes.cpu import schedule
-from autodispatch._routes.cpu.geometry import Form
+from autodispatch._programs.catalogue import standard_problem
+from autodispatch._programs.structure import Structure
+from autodispatch._routes.cpu.plan import schedule
+from autodispatch._routes.cpu.plan.geometry import Form
 from autodispatch._routes.machine import Machine, Vectors
-from autodispatch._spec.catalogue import standard_problem
-from autodispatch._spec.structure import Structure
 
 #: Either side of a group, a queue and a block of rows.
 ROW_COUNTS = [0, 1, 3, 4, 5, 31, 33, 64, 66, 150]

@@ -127,8 +127,8 @@ def test_loss_and_value_and_grad_agree_to_rounding_and_each_repeats_its_bits(net
         assert_close(losses[0], values[0], "float32")
 
 
-def test_shortcuts_leak_no_references(net):
-    watched, missing = [net.dtype, float, X, net._weights.host], np.full_like(Y, np.nan)
+def test_native_calls_leak_no_references(net):
+    watched, missing = [net.dtype, float, X, net._net.resident.host], np.full_like(Y, np.nan)
     before = [sys.getrefcount(each) for each in watched]
     for _ in range(100):
         net(X), net.value_and_grad(X, Y)
@@ -143,7 +143,7 @@ def test_repeated_steps_give_the_bits_of_steps_that_take_no_shortcut(net):
             optimizer.lr *= 0.9
             yield model.step(x, labels, optimizer, loss="cross_entropy", weight=Y[:, 0].copy())
             yield model.step(x, Y, optimizer, penalty=penalty)
-        yield from (*model.params, *optimizer._state.steps)
+        yield from (*model.params, *optimizer._updater.state.steps)
 
     assert [*train(net.copy(), X)] == [*train(net.copy(), X.tolist())]
 
@@ -152,7 +152,7 @@ def test_repeated_steps_refuse_what_a_first_one_would(net):
     optimizer, labels = ad.Adam(), np.arange(6) % 4
     for _ in range(4):
         net.step(X, labels, optimizer, loss="cross_entropy")
-    assert net._weights.host.ctypes.data % 64 == 0
+    assert net._net.resident.host.ctypes.data % 64 == 0
     before = net.params, pickle.dumps(optimizer)
     for model, x, y, error, message in [
         (net, X, labels + 1, ValueError, "label 4 in row 3"),
@@ -172,7 +172,7 @@ def test_repeated_steps_of_an_ensemble_freeze_the_member_that_diverges(net):
         losses = ensemble.step(x, y, optimizer, per_member=True)
         assert np.isnan(losses[0]) == (i >= 4) == (ensemble.diverged == [0])
         assert_close(losses[1], solo.step(X, Y, alone), "float32")
-    assert optimizer._state.steps.tolist() == [4, 8]
+    assert optimizer._updater.state.steps.tolist() == [4, 8]
 
 
 def test_repeated_steps_free_what_they_replace(net):
@@ -180,7 +180,7 @@ def test_repeated_steps_free_what_they_replace(net):
     for _ in range(4):
         net.step(X, Y, optimizer)
     watched = [net.dtype, np.dtype("uint8"), X]
-    memory, before = weakref.ref(net._weights.host.base), [*map(sys.getrefcount, watched)]
+    memory, before = weakref.ref(net._net.resident.host.base), [*map(sys.getrefcount, watched)]
     for _ in range(100):
         net.step(X, Y, optimizer)
     assert memory() is None and [*map(sys.getrefcount, watched)] == before

@@ -15,7 +15,7 @@ import pytest
 from oracle import assert_close, randomised
 
 import autodispatch as ad
-from autodispatch._routes.cpu import cache_key, store
+from autodispatch._routes.cpu.runtime import cache_key, store
 from autodispatch._routes.machine import cgroup_quotas, target, usable_cores
 
 CALL = """
@@ -81,8 +81,18 @@ def test_a_mean_over_many_rows_does_not_drift():
     np.testing.assert_allclose([value, *grad], [0.01, 0.2, 0.2], rtol=1e-4)
 
 
-def test_too_deep_a_chain_goes_to_the_array_route():
-    net, x = ad.mlp([3] * 200, "tanh", seed=0), np.ones((2, 3))
+@pytest.mark.parametrize("rows", [1, 9, 300])
+def test_layers_of_one_shape_share_their_code_and_so_any_depth_compiles(rows):
+    net = randomised(ad.mlp([5, *[12] * 64, 2], "tanh", dtype="float64", seed=0))
+    x, y = np.random.default_rng(0).normal(size=(2, rows, 5))
+    with ad.use("numba"):
+        found = net.value_and_grad(x, y[:, :2])
+    for pair in zip(found, oracle.Net(net).value_and_grad(x, y[:, :2]), strict=True):
+        assert_close(*pair, "float64", slack=1000)
+
+
+def test_too_many_shapes_of_layer_go_to_the_array_route():
+    net, x = ad.mlp(range(3, 90), "tanh", seed=0), np.ones((2, 3))
     with ad.trace() as calls:
         assert_close(net(x), oracle.Net(net)(x), "float32", slack=10)
     assert calls[0].route == "numpy"
@@ -209,7 +219,9 @@ def test_the_key_covers_every_module_however_it_is_installed(install, tmp_path):
                 source.unlink()
         if install == "zip":
             root = shutil.make_archive(tmp_path / "site", "zip", root)
-        code = "import autodispatch._routes.cpu.cache_key as k; print(k.cache_key('', None))"
+        code = (
+            "import autodispatch._routes.cpu.runtime.cache_key as k; print(k.cache_key('', None))"
+        )
         return finish(start(code, PYTHONPATH=str(root)))[0]
 
     assert key("x = 1") != key("x = 2")

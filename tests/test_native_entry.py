@@ -4,7 +4,6 @@ import sys
 import weakref
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import count
 
 import numpy as np
 import oracle
@@ -14,11 +13,12 @@ from test_kernels import finish, start
 
 import autodispatch as ad
 from autodispatch._dispatch import environment
-from autodispatch._routes.cpu import abi, layouts
-from autodispatch._routes.cpu.shortcuts import Like, Shortcuts, table
+from autodispatch._dispatch.compiled import Binding, Compiled, New
+from autodispatch._ir.expr import WIDE
+from autodispatch._ir.problem import Problem, Task
+from autodispatch._routes.cpu import abi
+from autodispatch._routes.cpu.runtime import layouts
 from autodispatch._routes.registry import ROUTES
-from autodispatch._spec.expr import WIDE
-from autodispatch._spec.problem import Problem, Task
 
 X = np.random.default_rng(0).normal(size=(6, 3)).astype("float32")
 Y = np.random.default_rng(1).normal(size=(6, 4)).astype("float32")
@@ -73,7 +73,7 @@ def test_a_repeated_call_takes_the_native_entry(model, name, choice):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_no_call_passes_for_native_when_only_the_entry_is_closed(model, name, monkeypatch):
-    monkeypatch.setattr(Shortcuts, "open", lambda self, door: None)
+    monkeypatch.setattr(Compiled, "_offer", lambda *arguments: None)
     environment.refresh()
     call, most = CALLS[name]
     assert len(functions_entered(call, model)) > most
@@ -101,7 +101,7 @@ def test_calls_that_take_turns_all_stay_native():
 class Wide(Task):
     """x0, ... -> y0, ..., two sums. Each y is its x times its number, counted from 1."""
 
-    op = "forward"
+    label = "forward"
     dtype = "float64"
     n_inputs: int
 
@@ -134,42 +134,92 @@ def test_the_launcher_takes_any_number_of_operands(n_operands):
     check_wide(inputs, outputs, sums[:, 0])
 
 
+class WideCall(Compiled):
+    """(out, tag, *inputs) -> each y and both sums. The first y is `out`, unless that is None."""
+
+    n_converted = 0
+
+    def convert(self, *arguments):
+        self.n_converted += 1
+        return arguments
+
+    def bind(self, out, tag, *inputs):
+        operands = {f"x{i}": x for i, x in enumerate(inputs)} | ({"y0": out} if out else {})
+        results = [New(f"y{i}", x.shape) for i, x in enumerate(inputs)]
+        sums = [New(f"sum{i}", (), is_float=True) for i in range(2)]
+        problem = Problem(Wide(len(inputs)), inputs[0].shape[0])
+        return Binding(problem, operands, [out or results[0], *results[1:], *sums], None)
+
+    def is_native(self, *arguments):
+        before = self.n_converted
+        with ad.use("numba"):
+            self.results = self.call(*arguments)
+        return self.n_converted == before
+
+    def warmed(self, *arguments):
+        assert [self.is_native(*arguments) for _ in range(3)] == [False, False, True]
+        return self
+
+
 @pytest.mark.parametrize("n_operands", [40, 200])
 def test_the_entry_takes_any_number_of_arguments_and_results(n_operands):
-    (plan, inputs), shortcuts, tags = wide_plan(n_operands), Shortcuts(), [*map(str, range(50))]
-    likes = [Like(x.shape, x.dtype) for x in inputs]
-    shortcuts.open(table(plan, [*tags, *likes], [*likes, float, float], count()))
-    results = shortcuts.enter(*tags, *inputs)
-    check_wide(inputs, results[:-2], results[-2:])
-    assert shortcuts.enter(*tags, *inputs[:-1], inputs[-1, :4]) is None
-    inputs[0, 0, 0] = np.nan
-    assert shortcuts.enter(*tags, *inputs) is None
+    inputs = wide_plan(n_operands)[1]
+    wide = WideCall().warmed(None, "tag", *inputs)
+    check_wide(inputs, wide.results[:-2], wide.results[-2:])
+    assert not wide.is_native(None, "other tag", *inputs)
+    assert not wide.is_native(None, "tag", *inputs[:, :4].copy())
 
 
 def test_an_output_may_overlap_no_argument_before_it_or_after():
-    (plan, inputs), shortcuts = wide_plan(40), Shortcuts()
-    like, (first, *others) = Like((5, 2), inputs.dtype), np.zeros_like(inputs)
-    arguments = [like._replace(kind=abi.SlotKind.OUT), *[like] * 37]
-    shortcuts.open(table(plan, arguments, [float, float], [19, *range(19), *range(20, 40)]))
-    assert shortcuts.enter(inputs[3], *inputs, *others) is None
-    sums = shortcuts.enter(first, *inputs, *others)
-    check_wide(inputs, [first, *others], sums)
+    inputs = wide_plan(40)[1]
+    out = np.zeros_like(inputs[0])
+    wide = WideCall().warmed(out, None, *inputs)
+    assert wide.results[0] is out
+    check_wide(inputs, wide.results[:-2], wide.results[-2:])
+    assert not wide.is_native(inputs[3], None, *inputs)
 
 
-def test_a_call_under_way_keeps_its_doors_when_another_thread_drops_them():
+def test_a_binding_of_the_wrong_size_never_reaches_a_kernel():
+    inputs = wide_plan(40)[1]
+    with pytest.raises(TypeError, match="operand x18"):
+        WideCall().call(None, None, *inputs[:-1], inputs[-1, :4])
+
+
+def test_a_call_under_way_keeps_its_signatures_when_another_thread_drops_them():
     """With no GIL, that may happen between any two instructions of the entry."""
-    (plan, inputs), shortcuts = wide_plan(40), Shortcuts()
-    likes = [Like(x.shape, x.dtype) for x in inputs]
-    door = table(plan, likes, [*likes, float, float], count())
-    shortcuts.open(door)
-    under_way, watched = shortcuts.enter, weakref.ref(door)
-    del door, plan
-    shortcuts.clear()
-    assert shortcuts.enter(*inputs) is None
-    results = under_way(*inputs)
+    inputs = wide_plan(40)[1]
+    wide = WideCall().warmed(None, None, *inputs)
+    under_way, watched, before = wide.call, weakref.ref(wide._signatures[0]), wide.n_converted
+    wide.clear()
+    with ad.use("numba"):
+        results = under_way(None, None, *inputs)
     check_wide(inputs, results[:-2], results[-2:])
+    assert wide.n_converted == before
     del under_way
     assert watched() is None
+
+
+def test_updates_blends_functions_and_objectives_take_the_entry(monkeypatch):
+    net, target, scale = network(), network(), ad.Parameter(1.0)
+    gradient, optimizers = np.ones_like(net.params), [ad.Adam() for _ in range(3)]
+    noisy = ad.function(x=3)(lambda x: scale * np.sum(net(x) * ad.normal(4)))
+    error = ad.function(output=4, y=4)(lambda output, y: np.sum(abs(output - y)))
+    total = noisy.mean(X) + 2 * noisy.mean(X[:2])
+    calls = [
+        lambda: optimizers[0].update(net, gradient),
+        lambda: target.blend(net, np.random.rand()),
+        lambda: noisy(X),
+        lambda: noisy.jacobian(X),
+        lambda: net.step(X, Y, optimizers[1], loss=error),
+        lambda: total.step(optimizers[2], wrt=[net, scale]),
+    ]
+    for call in 3 * calls:
+        call()
+    monkeypatch.setattr(Compiled, "_bound", None)  # Any call that runs in Python needs this.
+    for call in calls:
+        call()
+    with pytest.raises(TypeError):
+        noisy(X[:2])
 
 
 def moved(constants, **changes):

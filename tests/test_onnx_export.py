@@ -29,7 +29,7 @@ def test_export_and_round_trip(activation, ends, dtype, tmp_path):
     oracle.assert_close(expected(model, {"input": x})[0], wanted, dtype)
 
     again = ad.from_onnx(path)
-    assert again._structure == chain._structure
+    assert again._net.structure == chain._net.structure
     np.testing.assert_array_equal(again.params, chain.params)
     oracle.assert_close(oracle.Net(again).run(x)[0], wanted, dtype)
 

@@ -18,9 +18,10 @@ from hypothesis import strategies as st
 
 import autodispatch as ad
 from autodispatch._cli import reports
-from autodispatch._dispatch import environment, fingerprint, installed
-from autodispatch._dispatch.profile import MOST_BYTES, MOST_MEASUREMENTS
-from autodispatch._routes.cuda.device import GpuInfo
+from autodispatch._dispatch import environment
+from autodispatch._dispatch.profile import fingerprint, installed
+from autodispatch._dispatch.profile.document import MOST_BYTES, MOST_MEASUREMENTS
+from autodispatch._routes.cuda.runtime.device import GpuInfo
 from autodispatch._routes.machine import Gpu
 
 pytest_plugins = ["dispatching"]

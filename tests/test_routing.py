@@ -12,8 +12,8 @@ import pytest
 import autodispatch as ad
 from autodispatch._calibrate.crossovers import crossovers, prices
 from autodispatch._dispatch import environment
+from autodispatch._dispatch.cost.measurement import Scenario
 from autodispatch._dispatch.environment import Environment
-from autodispatch._dispatch.measurement import Case
 from autodispatch._routes.machine import Machine, Vectors, usable_cores
 
 pytest_plugins = ["dispatching"]
@@ -100,12 +100,12 @@ def test_the_estimates_choose_sensibly_and_follow_the_settings():
 @pytest.mark.parametrize("vectors", [Vectors(64, 32), Vectors(32, 16), Vectors(16, 32)])
 def test_the_estimates_favour_the_kernels_whatever_the_vectors(vectors):
     machine = Environment(Machine(vectors, 2), ad.CostModel())
-    quoted = prices(Case("grad", (136, 127, 299, 288), 4000, "float64"), machine)
+    quoted = prices(Scenario("grad", (136, 127, 299, 288), 4000, "float64"), machine)
     assert next(iter(quoted)) == "numba-threads"
 
 
 def test_crossovers_are_where_the_winner_changes():
-    machine, case = Environment.of(made_up.gpu_profile()), Case("grad", (4, 128, 128, 2), 1)
+    machine, case = Environment.of(made_up.gpu_profile()), Scenario("grad", (4, 128, 128, 2), 1)
     found = crossovers(case, machine, 10**6)
     assert (found[0], found[-1][1]) == ((1, "numba"), "cupy-fused")
     for rows, route in found[1:]:
@@ -140,7 +140,10 @@ def test_calibration_and_routing_on_the_cuda_stand_in(tmp_path):
     result = subprocess.run(
         [sys.executable, TESTS / "cuda_stand_in" / "run.py", TESTS / "on_stand_in.py"],
         env=inherited
-        | {"PYTHONPATH": str(TESTS), "AUTODISPATCH_PROFILE": str(tmp_path / "p.json")},
+        | {
+            "PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path]),
+            "AUTODISPATCH_PROFILE": str(tmp_path / "p.json"),
+        },
         capture_output=True,
         text=True,
     )

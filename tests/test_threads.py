@@ -12,7 +12,7 @@ from oracle import assert_close, randomised
 from test_kernels import finish, start
 
 import autodispatch as ad
-from autodispatch._routes.cpu import threads
+from autodispatch._routes import threads
 from autodispatch._routes.machine import usable_cores
 
 

@@ -10,38 +10,58 @@ from autodispatch._dispatch.decision import Decision
 from autodispatch._dispatch.environment import set_threads, set_workspace
 from autodispatch._dispatch.settings import trace, use
 from autodispatch._errors import DispatchWarning, DivergenceError, RouteError, SolverError
-from autodispatch._models.chain import Chain, mlp
-from autodispatch._models.ensemble import Ensemble
+from autodispatch._graph.tracing.functions import (
+    array,
+    elu,
+    gelu,
+    log_softmax,
+    logsumexp,
+    normal,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    stop_gradient,
+    uniform,
+)
+from autodispatch._graph.tracing.gradient import grad
+from autodispatch._models.ensemble.ensemble import Ensemble
 from autodispatch._models.explain import explain, routes
-from autodispatch._models.layers import ELU, Dense, LeakyReLU, Scale
-from autodispatch._models.lbfgs import LBFGS
-from autodispatch._models.monitor import History
-from autodispatch._models.optimizers import SGD, Adam, AdamW
-from autodispatch._models.penalty import Penalty
+from autodispatch._models.function.function import Function, function
+from autodispatch._models.function.objective import Objective
+from autodispatch._models.nn.chain import Chain, mlp
+from autodispatch._models.parts.layers import ELU, Dense, LeakyReLU, Scale
+from autodispatch._models.parts.parameter import Parameter
+from autodispatch._models.train.lbfgs import LBFGS
+from autodispatch._models.train.monitor import History
+from autodispatch._models.train.optimizers import SGD, Adam, AdamW
+from autodispatch._models.train.penalty import Penalty
+from autodispatch._moved import leave_forwarding_addresses as _leave_forwarding_addresses
 
 if TYPE_CHECKING:
     from autodispatch._calibrate.calibration import calibrate
-    from autodispatch._dispatch.cost import CostModel
-    from autodispatch._dispatch.measurement import Measurement
-    from autodispatch._dispatch.profile import Profile
+    from autodispatch._dispatch.cost.measurement import Measurement
+    from autodispatch._dispatch.cost.model import CostModel
+    from autodispatch._dispatch.profile.document import Profile
     from autodispatch._interop.files import load, load_optimizer
     from autodispatch._interop.onnx_import import from_onnx
     from autodispatch._interop.sklearn_import import from_sklearn
     from autodispatch._interop.torch_import import from_torch
-    from autodispatch._models.ode import NeuralODE
+    from autodispatch._models.ode.model import NeuralODE
 
 #: Imported on first use, so that a program that only runs a chain starts sooner.
 _LAZY = {
     "calibrate": "_calibrate.calibration",
-    "CostModel": "_dispatch.cost",
-    "Measurement": "_dispatch.measurement",
-    "Profile": "_dispatch.profile",
+    "CostModel": "_dispatch.cost.model",
+    "Measurement": "_dispatch.cost.measurement",
+    "Profile": "_dispatch.profile.document",
     "load": "_interop.files",
     "load_optimizer": "_interop.files",
     "from_onnx": "_interop.onnx_import",
     "from_sklearn": "_interop.sklearn_import",
     "from_torch": "_interop.torch_import",
-    "NeuralODE": "_models.ode",
+    "NeuralODE": "_models.ode.model",
 }
 __version__ = "0.2.0"
 __all__ = [
@@ -57,29 +77,49 @@ __all__ = [
     "DispatchWarning",
     "DivergenceError",
     "Ensemble",
+    "Function",
     "History",
     "LeakyReLU",
     "Measurement",
     "NeuralODE",
+    "Objective",
+    "Parameter",
     "Penalty",
     "Profile",
     "RouteError",
     "Scale",
     "SolverError",
+    "array",
     "calibrate",
+    "elu",
     "explain",
     "from_onnx",
     "from_sklearn",
     "from_torch",
+    "function",
+    "gelu",
+    "grad",
     "load",
     "load_optimizer",
+    "log_softmax",
+    "logsumexp",
     "mlp",
+    "normal",
+    "relu",
     "routes",
     "set_threads",
     "set_workspace",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "stop_gradient",
     "trace",
+    "uniform",
     "use",
 ]
+
+_leave_forwarding_addresses()
 
 
 def __getattr__(name: str) -> Any:

@@ -64,11 +64,11 @@ with ad.use("cupy-fused"):
     ad.mlp([3, 9, 4])(np.ones((3, 3)))
 """
 NO_BARRIERS = """
-from autodispatch._routes.cuda.barriers import Access
+from autodispatch._routes.cuda.codegen.barriers import Access
 Access.races = lambda self, other: False
 """
 ONE_ROW_TOO_MANY = """
-from autodispatch._routes.cuda import source
+from autodispatch._routes.cuda.codegen import source
 library = source._library()
 source._library = lambda: library.replace("i < n_rows * WIDTH", "i < ROWS * WIDTH")
 import cupy as cp, autodispatch as ad
@@ -96,7 +96,8 @@ def test_a_sanitizer_finds_a_bug_planted_in_our_kernels(sanitizer, code, report)
 REPORT = """
 import json, warnings
 import autodispatch as ad, numpy as np
-from autodispatch._routes.cuda import device, doctor
+from autodispatch._routes.cuda.runtime import device
+from autodispatch._routes.cuda import doctor
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     with ad.use("auto" if device.describe() is None else "numpy"):

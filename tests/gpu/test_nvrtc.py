@@ -3,16 +3,18 @@
 import pytest
 from cuda_stand_in.stand_in import nvrtc
 
-from autodispatch._routes.cuda import source
-from autodispatch._routes.cuda.geometry import arrange_finish, grid_for
-from autodispatch._routes.cuda.stepwise import script_for
+from autodispatch._ir.problem import Problem
+from autodispatch._programs.catalogue import squared_error
+from autodispatch._programs.chains import chain_graph
+from autodispatch._programs.ode.tasks import Reverse, Solve
+from autodispatch._programs.shuffle import Shuffle
+from autodispatch._programs.structure import Structure
+from autodispatch._programs.tasks import Forward
+from autodispatch._programs.training import Step
+from autodispatch._routes.cuda.codegen import source
+from autodispatch._routes.cuda.plan.geometry import arrange_finish, grid_for
+from autodispatch._routes.cuda.runtime.stepwise import script_for
 from autodispatch._routes.machine import Gpu
-from autodispatch._spec.ode import Reverse, Solve
-from autodispatch._spec.problem import Problem
-from autodispatch._spec.shuffle import Shuffle
-from autodispatch._spec.structure import Structure
-from autodispatch._spec.tasks import Forward
-from autodispatch._spec.training import Step
 
 #: The shared memory that a block can opt in to, in KiB, from NVIDIA's programming guide.
 ARCHITECTURES = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_120": 99}
@@ -20,8 +22,10 @@ MANY = 1 << 20
 HEAT = Structure.mlp([100, 200, 100], "tanh", "float32")
 #: Between them: all three products, gradients, the sum and the finish, loops and integers.
 FAMILIES = {
-    "forward": Problem(Forward(Structure.mlp([30, 100, 2], "gelu", "float64")), MANY),
-    "step": Problem(Step(Structure.mlp([64, 128, 2], "relu", "float32"), shuffled=True), MANY),
+    "forward": Problem(Forward(chain_graph(Structure.mlp([30, 100, 2], "gelu", "float64"))), MANY),
+    "step": Problem(
+        Step(squared_error(Structure.mlp([64, 128, 2], "relu", "float32")), shuffled=True), MANY
+    ),
     "solve": Problem(Solve(HEAT, "euler", taped=True), 1),
     "reverse": Problem(Reverse(Structure.mlp([2, 50, 2], "tanh", "float32"), "euler"), MANY),
     "shuffle": Problem(Shuffle(), MANY),

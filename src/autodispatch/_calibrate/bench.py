@@ -9,19 +9,19 @@ from typing import NamedTuple
 from autodispatch._calibrate.crossovers import prices
 from autodispatch._calibrate.timer import Contention, settle, time_call, yardstick
 from autodispatch._calibrate.workload import public_call
-from autodispatch._dispatch.cost import CostModel
+from autodispatch._dispatch.cost.measurement import Scenario
+from autodispatch._dispatch.cost.model import CostModel
 from autodispatch._dispatch.environment import Environment
-from autodispatch._dispatch.measurement import Case
-from autodispatch._dispatch.profile import Conditions
+from autodispatch._dispatch.profile.document import Conditions
 from autodispatch._dispatch.settings import untraced
 from autodispatch._errors import RouteError
 from autodispatch._routes import places
-from autodispatch._routes.cuda import device
+from autodispatch._routes.cuda.runtime import device
 from autodispatch._routes.machine import Machine
 from autodispatch._routes.protocol import CompileFailed
 from autodispatch._routes.registry import ROUTES
 
-Trial = tuple[Case, str]
+Trial = tuple[Scenario, str]
 #: Two timings this close have both escaped the spikes.
 _AGREEMENT = 0.05
 #: Cores change speed for seconds at a time, as when a virtual machine's neighbour wakes. A timing
@@ -65,14 +65,14 @@ class Bench:
         self._estimated: dict[Trial, float] = {}
         self._last_route = ""
 
-    def estimate(self, case: Case, route: str) -> float | None:
+    def estimate(self, case: Scenario, route: str) -> float | None:
         """Seconds by the built-in estimates, or None if the route declines."""
         seconds = prices(case, self._estimates, route).get(route)
         if seconds is not None:
             self._estimated[case, route] = seconds
         return seconds
 
-    def time(self, case: Case, route: str) -> float | None:
+    def time(self, case: Scenario, route: str) -> float | None:
         """Add a timing, and return it. None if the route declines, or fails to compile or fit."""
         if (case, route) not in self._estimated and self.estimate(case, route) is None:
             return None
@@ -98,7 +98,7 @@ class Bench:
         self._tick()
         return timing.seconds
 
-    def _call(self, case: Case, route: str) -> Callable[[], object]:
+    def _call(self, case: Scenario, route: str) -> Callable[[], object]:
         if ROUTES[route].device == "cpu" or not self._in_place:
             return public_call(case, None)
         call = public_call(case, places.current_gpu())
@@ -130,7 +130,7 @@ class Bench:
 
     def _contenders(self) -> set[Trial]:
         """By their timings, or by the estimates, since a spike can make a winner look hopeless."""
-        by_case: dict[Case, dict[str, float]] = defaultdict(dict)
+        by_case: dict[Scenario, dict[str, float]] = defaultdict(dict)
         for (case, route), seconds in self.results().items():
             by_case[case][route] = seconds
         found = set()

@@ -15,19 +15,19 @@ from autodispatch._calibrate.crossovers import crossovers, prices
 from autodispatch._calibrate.progress import clock_bar
 from autodispatch._calibrate.workload import with_steps
 from autodispatch._dispatch import environment
-from autodispatch._dispatch.correction import MOST_POINTS
-from autodispatch._dispatch.cost import CostModel
+from autodispatch._dispatch.cost.correction import MOST_POINTS
+from autodispatch._dispatch.cost.measurement import Copy, Measurement, Scenario, parse_chain
+from autodispatch._dispatch.cost.model import CostModel
 from autodispatch._dispatch.environment import Environment
-from autodispatch._dispatch.fingerprint import Fingerprint
-from autodispatch._dispatch.installed import profile_path
-from autodispatch._dispatch.measurement import Case, Copy, Measurement, parse_chain
-from autodispatch._dispatch.profile import Profile
+from autodispatch._dispatch.profile.document import Profile
+from autodispatch._dispatch.profile.fingerprint import Fingerprint
+from autodispatch._dispatch.profile.installed import profile_path
 from autodispatch._errors import DispatchWarning
-from autodispatch._models import checks
-from autodispatch._models.explain import network_of, routes
-from autodispatch._routes.cuda import device
+from autodispatch._models.explain import routes, structure_like
+from autodispatch._models.inputs import checks
+from autodispatch._programs.structure import Structure
+from autodispatch._routes.cuda.runtime import device
 from autodispatch._routes.registry import ROUTES
-from autodispatch._spec.structure import Structure
 from autodispatch._storage import make_folder
 
 #: Shares of the budget: for one call at most, for chains that need no compiling, for crossovers.
@@ -74,7 +74,7 @@ def structures_of(chains: Iterable[object]) -> list[Structure]:
     if isinstance(chains, str) or not isinstance(chains, Iterable):
         raise TypeError(f"chains is {chains!r}; pass a list of models, or of texts like '4-64-2'")
     return [
-        parse_chain(chain) if isinstance(chain, str) else network_of(chain, "chains")._structure
+        parse_chain(chain) if isinstance(chain, str) else structure_like(chain, "chains")
         for chain in chains
     ]
 
@@ -101,15 +101,17 @@ class _Calibration:
     """Survey as many chains as there is time to compile, then the crossovers, then repeat."""
 
     def __init__(self, bench: Bench, began: float, budget: float) -> None:
-        from autodispatch._dispatch import fitting  # Slow, and so done before planning the rest.
+        from autodispatch._dispatch.cost import (
+            fitting,  # Slow, and so done before planning the rest.
+        )
 
         self.fit_model = fitting.fit_model
         self.bench, self.budget, self.deadline = bench, budget, began + budget
         self.longest_call = float(np.clip(budget * _CALL_SHARE, *_CALL_SECONDS_BOUNDS))
-        self.surveyed: list[Case] = []
+        self.surveyed: list[Scenario] = []
         self.copies: list[Copy] = []
 
-    def run(self, own: Sequence[Case]) -> Profile:
+    def run(self, own: Sequence[Scenario]) -> Profile:
         bench = self.bench
         cases = suite.calibration_cases(own)
         self._climb(next(cases), bench.routes, float("inf"))
@@ -137,7 +139,9 @@ class _Calibration:
         later = _REPEAT_PASSES * self.bench.pass_seconds + 2 * self._fit_seconds()
         return self.deadline - later - reserved_share * self.budget
 
-    def _survey(self, cases: Iterator[Case], routes: Sequence[str], reserved_share: float) -> None:
+    def _survey(
+        self, cases: Iterator[Scenario], routes: Sequence[str], reserved_share: float
+    ) -> None:
         began = perf_counter()
         # A ladder has about a dozen rungs, and the model keeps only so many timings of a route.
         for n_done, case in enumerate(islice(cases, MOST_POINTS // 16)):
@@ -146,7 +150,7 @@ class _Calibration:
                 return
             self._climb(case, routes, self.deadline - self._fit_seconds())
 
-    def _climb(self, case: Case, routes: Sequence[str], deadline: float) -> None:
+    def _climb(self, case: Scenario, routes: Sequence[str], deadline: float) -> None:
         """Time a chain, and an ensemble of it, on ever more rows until each route is too slow."""
         rng = np.random.default_rng([*case.widths, len(case.op)])
         case = with_steps(case)

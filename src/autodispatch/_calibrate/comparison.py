@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autodispatch._dispatch.measurement import DIRECTIONS, Case
-from autodispatch._dispatch.profile import Profile
+from autodispatch._dispatch.cost.measurement import DIRECTIONS, Scenario
+from autodispatch._dispatch.profile.document import Profile
 
 FIXED_COST, THROUGHPUT = "fixed cost per call", "throughput"
 #: Calibrations of an unchanged machine differ by up to this, in ways that neither can see.
@@ -47,9 +47,9 @@ def differences(old: Profile, new: Profile) -> dict[str, tuple[str | None, str |
     }
 
 
-def timings(profile: Profile) -> dict[str, dict[Case | int, float]]:
+def timings(profile: Profile) -> dict[str, dict[Scenario | int, float]]:
     """Seconds by route and case. Copies in each direction count as a route, by size."""
-    found: dict[str, dict[Case | int, float]] = {}
+    found: dict[str, dict[Scenario | int, float]] = {}
     for each in profile.measurements:
         found.setdefault(each.route, {})[each._case] = each.seconds
     for direction in DIRECTIONS:

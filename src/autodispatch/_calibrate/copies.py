@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 
 from autodispatch._calibrate.timer import time_call
-from autodispatch._dispatch.measurement import DIRECTIONS, Copy
+from autodispatch._dispatch.cost.measurement import DIRECTIONS, Copy
 from autodispatch._routes import places
-from autodispatch._routes.cuda import device
+from autodispatch._routes.cuda.runtime import device
 from autodispatch._routes.places import Array
 from autodispatch._routes.protocol import Fault
 

@@ -2,19 +2,19 @@
 
 from itertools import pairwise
 
+from autodispatch._dispatch.cost.measurement import Scenario
 from autodispatch._dispatch.environment import Environment
-from autodispatch._dispatch.measurement import Case
 from autodispatch._dispatch.pricing import price
 from autodispatch._routes.registry import ROUTES
 
 
-def prices(case: Case, environment: Environment, route: str | None = None) -> dict[str, float]:
+def prices(case: Scenario, environment: Environment, route: str | None = None) -> dict[str, float]:
     """Cheapest first, for data on the host; or on one `route`, for data that is in place."""
     data_on = "cpu" if route is None else ROUTES[route].device
     return price(case.problem, data_on, route or "auto", environment).prices
 
 
-def crossovers(case: Case, environment: Environment, most_rows: int) -> list[tuple[int, str]]:
+def crossovers(case: Scenario, environment: Environment, most_rows: int) -> list[tuple[int, str]]:
     """Each number of rows from which a route wins, to within a few percent, and that route."""
 
     def winner(rows: int) -> str:

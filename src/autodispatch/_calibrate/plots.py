@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from autodispatch._calibrate.crossovers import prices
+from autodispatch._dispatch.cost.measurement import Scenario
 from autodispatch._dispatch.decision import format_seconds
 from autodispatch._dispatch.environment import Environment
-from autodispatch._dispatch.measurement import Case
-from autodispatch._dispatch.profile import Profile
+from autodispatch._dispatch.profile.document import Profile
 from autodispatch._routes.registry import ROUTES
 from autodispatch._storage import write_atomically
 
@@ -42,11 +42,11 @@ def plot(profile: Profile, path: Path) -> None:
     write_atomically(path, picture.getvalue())
 
 
-def _chain_of(case: Case) -> Case:
+def _chain_of(case: Scenario) -> Scenario:
     return case._replace(batch=1)
 
 
-def _best_timed(profile: Profile, op: str) -> Case | None:
+def _best_timed(profile: Profile, op: str) -> Scenario | None:
     """The single chain with the most timings of `op`, or failing that, of anything."""
     chains = [_chain_of(each._case) for each in profile.measurements if each.members == 1]
     chains = [case for case in chains if case.op == op] or chains
@@ -54,7 +54,7 @@ def _best_timed(profile: Profile, op: str) -> Case | None:
     return max(dict.fromkeys(usual), key=usual.count, default=None)
 
 
-def _draw_times(axes: Any, profile: Profile, chain: Case | None) -> None:
+def _draw_times(axes: Any, profile: Profile, chain: Scenario | None) -> None:
     """Lines are predictions and dots are timings, both with the data in place."""
     if chain is None:
         axes.set_axis_off()
@@ -78,7 +78,7 @@ def _draw_winners(axes: Any, environment: Environment, op: str) -> None:
     from matplotlib.colors import ListedColormap
 
     def winner(width: int, rows: int) -> int:
-        return list(ROUTES).index(next(iter(prices(Case(op, (width,) * 4, rows), environment))))
+        return list(ROUTES).index(next(iter(prices(Scenario(op, (width,) * 4, rows), environment))))
 
     winners = [[winner(width, n) for n in _MAP_ROWS.tolist()] for width in _MAP_WIDTHS.tolist()]
     colours = ListedColormap(list(_COLOURS.values()))

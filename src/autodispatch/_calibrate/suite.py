@@ -6,15 +6,15 @@ from itertools import count
 
 import numpy as np
 
-from autodispatch._dispatch.measurement import Case
-from autodispatch._routes.census import census
-from autodispatch._spec.activations import ACTIVATIONS
-from autodispatch._spec.catalogue import OPS
-from autodispatch._spec.structure import Structure
+from autodispatch._dispatch.cost.measurement import Scenario
+from autodispatch._ir.counts import count_operations
+from autodispatch._programs.activations import ACTIVATIONS
+from autodispatch._programs.catalogue import OPS
+from autodispatch._programs.structure import Structure
 
 WIDEST, DEEPEST = 1024, 8
 #: These come first, being enough for a usable profile: narrow and wide, forward and backward.
-_OPENING = Case("grad", (6, 96, 96, 3), 1), Case("forward", (600, 1024, 200), 1)
+_OPENING = Scenario("grad", (6, 96, 96, 3), 1), Scenario("forward", (600, 1024, 200), 1)
 #: The commonest operations come most often.
 _OP_CYCLE = "step", "forward", "vjp", "jacobian", "ode", "grad", "forward", "step", "grad"
 #: Multiples of these, modulo 1, spread evenly however early the sequence is cut off.
@@ -25,13 +25,13 @@ _MOST_ELEMENTS = 3e7
 _RUNG_RATIO = 4.5
 
 
-def multiply_adds(case: Case) -> float:
-    body = census(case.problem.task.program)[0]
+def multiply_adds(case: Scenario) -> float:
+    body = count_operations(case.problem.task.program)[0]
     per_row = sum(runs * matrix.n_in * matrix.n_out for matrix, runs in body.matrices)
     return per_row * case.batch * case.members * case.steps
 
 
-def most_rows(case: Case) -> int:
+def most_rows(case: Scenario) -> int:
     """As many as keep the caller's own arrays to a few hundred megabytes."""
     width = sum(each.width for each in case.problem.task.program.operands if each.per_row)
     return max(1, int(_MOST_ELEMENTS / (width * case.members)))
@@ -42,7 +42,7 @@ def log_uniform(rng: np.random.Generator, low: float, high: float) -> int:
     return int(math.exp(rng.uniform(math.log(low), math.log(high + 1))))
 
 
-def ensemble_of(case: Case, rng: np.random.Generator) -> Case | None:
+def ensemble_of(case: Scenario, rng: np.random.Generator) -> Scenario | None:
     most = min(_MOST_MEMBERS, _MOST_PARAMS // case.structure.n_params)
     most = min(most, 4 * _MOST_ROW_MULTIPLY_ADDS // multiply_adds(case._replace(batch=1)))
     return (
@@ -62,12 +62,12 @@ def _widths(rng: np.random.Generator, hidden: int, depth: int) -> list[int]:
     return widths
 
 
-def _fitted(op: str, widths: list[int], dtype: str, activation: str) -> Case:
+def _fitted(op: str, widths: list[int], dtype: str, activation: str) -> Scenario:
     """The case for one row, with the output, or failing that the depth, cut until it is quick."""
     while True:
         if op == "ode":
             widths[0] = widths[-1]
-        case = Case(op, tuple(widths), 1, dtype, activation)
+        case = Scenario(op, tuple(widths), 1, dtype, activation)
         if multiply_adds(case) <= _MOST_ROW_MULTIPLY_ADDS:
             return case
         if op == "jacobian" and widths[-1] > 1:
@@ -76,18 +76,18 @@ def _fitted(op: str, widths: list[int], dtype: str, activation: str) -> Case:
             del widths[1]
 
 
-def user_cases(structures: Sequence[Structure]) -> list[Case]:
+def user_cases(structures: Sequence[Structure]) -> list[Scenario]:
     """The commonest operations on the `mlp` that is nearest to each structure."""
     cases = []
     for op in ("forward", "grad", "step"):
         for structure in structures:
             hidden = [layer.activation for layer in structure.layers[:-1]]
             activation = max(hidden, key=hidden.count, default="identity")
-            cases.append(Case(op, structure.widths, 1, structure.dtype, activation))
+            cases.append(Scenario(op, structure.widths, 1, structure.dtype, activation))
     return list(dict.fromkeys(cases))
 
 
-def calibration_cases(own: Sequence[Case]) -> Iterator[Case]:
+def calibration_cases(own: Sequence[Scenario]) -> Iterator[Scenario]:
     """One row of each chain to time, the most useful first.
 
     Apart from the user's `own` it is the same on every run, so that two profiles can be
@@ -97,7 +97,7 @@ def calibration_cases(own: Sequence[Case]) -> Iterator[Case]:
     yield from spread_cases(0)
 
 
-def spread_cases(seed: int) -> Iterator[Case]:
+def spread_cases(seed: int) -> Iterator[Scenario]:
     activations = list(ACTIVATIONS)
     for index in count():
         rng = np.random.default_rng([seed, index])
@@ -110,7 +110,7 @@ def spread_cases(seed: int) -> Iterator[Case]:
         yield _fitted(op, _widths(rng, hidden, depth), dtype, activation)
 
 
-def ladder(case: Case, rng: np.random.Generator) -> list[Case]:
+def ladder(case: Scenario, rng: np.random.Generator) -> list[Scenario]:
     """The case on ever more rows, from one to as many as memory allows."""
     ceiling = min(most_rows(case), 1 << 21)
     rungs, rows = [1], rng.uniform(2, 2 * _RUNG_RATIO)
@@ -120,7 +120,7 @@ def ladder(case: Case, rng: np.random.Generator) -> list[Case]:
     return [case._replace(batch=rows) for rows in rungs]
 
 
-def verification_cases(rng: np.random.Generator) -> Iterator[Case]:
+def verification_cases(rng: np.random.Generator) -> Iterator[Scenario]:
     """One row of each of an endless series of chains, with every operation in turn."""
     while True:
         for op in rng.permutation(list(OPS)).tolist():

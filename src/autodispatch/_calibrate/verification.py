@@ -11,9 +11,9 @@ from autodispatch._calibrate import suite
 from autodispatch._calibrate.bench import Bench
 from autodispatch._calibrate.crossovers import prices
 from autodispatch._calibrate.workload import with_steps
-from autodispatch._dispatch.cost import CostModel
+from autodispatch._dispatch.cost.measurement import Scenario
+from autodispatch._dispatch.cost.model import CostModel
 from autodispatch._dispatch.environment import Environment
-from autodispatch._dispatch.measurement import Case
 from autodispatch._routes.machine import Machine
 
 MOST_ROWS = 100_000
@@ -31,7 +31,7 @@ _REPEAT_PASSES = 2.5
 class Outcome:
     """Seconds on each route. `predicted` has only the routes that the dispatcher would consider."""
 
-    case: Case
+    case: Scenario
     measured: dict[str, float]
     predicted: dict[str, float]
 
@@ -44,12 +44,12 @@ class Outcome:
         return self.measured.get(route, self.measured["numpy"]) / min(self.measured.values())
 
 
-def outcome(case: Case, measured: dict[str, float], environment: Environment) -> Outcome:
+def outcome(case: Scenario, measured: dict[str, float], environment: Environment) -> Outcome:
     quoted = prices(case, environment)
     return Outcome(case, measured, {route: quoted[route] for route in quoted if route in measured})
 
 
-def _sizes(case: Case, rng: np.random.Generator) -> Iterator[Case]:
+def _sizes(case: Scenario, rng: np.random.Generator) -> Iterator[Scenario]:
     for index in range(_SIZES_PER_CHAIN + _ENSEMBLES_PER_CHAIN):
         if one := case if index < _SIZES_PER_CHAIN else suite.ensemble_of(case, rng):
             passes = suite.multiply_adds(one) / one.structure.n_params
@@ -62,8 +62,8 @@ def _sizes(case: Case, rng: np.random.Generator) -> Iterator[Case]:
 
 
 def measure(
-    bench: Bench, deadline: float, own: Sequence[Case], seen: Collection[Case], seed: int
-) -> dict[Case, dict[str, float]]:
+    bench: Bench, deadline: float, own: Sequence[Scenario], seen: Collection[Scenario], seed: int
+) -> dict[Scenario, dict[str, float]]:
     """Time every route on `own`, and on draws until the deadline, leaving out what was `seen`."""
     rng, began = np.random.default_rng(seed), perf_counter()
     seen_widths = {case.widths for case in seen}
@@ -77,7 +77,7 @@ def measure(
             for case in cases:
                 bench.time(case, route)
     bench.repeat(deadline)
-    measured: dict[Case, dict[str, float]] = {}
+    measured: dict[Scenario, dict[str, float]] = {}
     for (case, route), seconds in bench.results().items():
         measured.setdefault(case, {})[route] = seconds
     # Routes that were timed while the machine ran at different speeds cannot be compared.

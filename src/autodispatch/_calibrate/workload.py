@@ -5,11 +5,11 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from autodispatch._dispatch.measurement import Case
+from autodispatch._dispatch.cost.measurement import Scenario
 from autodispatch._dispatch.settings import untraced
-from autodispatch._models.chain import Chain, mlp
-from autodispatch._models.ensemble import Ensemble
-from autodispatch._models.optimizers import Adam
+from autodispatch._models.ensemble.ensemble import Ensemble
+from autodispatch._models.nn.chain import Chain, mlp
+from autodispatch._models.train.optimizers import Adam
 from autodispatch._routes import places
 from autodispatch._routes.places import Array, Place
 
@@ -32,20 +32,20 @@ def _chain(widths: tuple[int, ...], activation: str, dtype: str) -> Chain:
     return mlp(widths, activation, dtype=dtype, seed=0)
 
 
-def _solve(case: Case, place: Place) -> Callable[[], object]:
+def _solve(case: Scenario, place: Place) -> Callable[[], object]:
     """Every row starts alike, so that all take the steps that `with_steps` counted."""
-    from autodispatch._models.ode import NeuralODE
+    from autodispatch._models.ode.model import NeuralODE
 
     u0 = np.repeat(_rows(1, case.widths[-1], case.dtype, None), case.batch, axis=0)
     ode = NeuralODE(_chain(case.widths, case.activation, case.dtype).copy())
     return partial(ode, places.move(u0, place), _ODE_TIMES)
 
 
-def with_steps(case: Case) -> Case:
+def with_steps(case: Scenario) -> Scenario:
     """The case with the number of steps that its solve takes, if it is one."""
     if case.op != "ode":
         return case
-    from autodispatch._models.ode import NeuralODE
+    from autodispatch._models.ode.model import NeuralODE
 
     ode = NeuralODE(_chain(case.widths, case.activation, case.dtype))
     with untraced("numpy"):
@@ -53,12 +53,14 @@ def with_steps(case: Case) -> Case:
     return case._replace(steps=steps)
 
 
-def public_call(case: Case, place: Place) -> Callable[[], object]:
+def public_call(case: Scenario, place: Place) -> Callable[[], object]:
     """With its data at `place`."""
     if case.op == "ode":
         return _solve(case, place)
     chain = _chain(case.widths, case.activation, case.dtype)
     model = chain.copy() if case.members == 1 else Ensemble([chain] * case.members)
+    if case.members > 1:  # Members that are all alike would be warned of.
+        model.params = model.params * np.linspace(0.9, 1, case.members)[:, None]
     x = _rows(case.batch, case.widths[0], case.dtype, place)
     if case.op in ("forward", "jacobian"):
         return partial(model if case.op == "forward" else model.jacobian, x)

@@ -17,16 +17,16 @@ from autodispatch._calibrate.progress import clock_bar
 from autodispatch._cli import health, reports
 from autodispatch._cli.output import plain_messages
 from autodispatch._dispatch import environment
+from autodispatch._dispatch.cost.measurement import Scenario, parse_chain
 from autodispatch._dispatch.explanation import decide
-from autodispatch._dispatch.installed import installed_profile, profile_path
-from autodispatch._dispatch.measurement import Case, parse_chain
-from autodispatch._dispatch.profile import Profile
+from autodispatch._dispatch.profile.document import Profile
+from autodispatch._dispatch.profile.installed import installed_profile, profile_path
 from autodispatch._errors import DispatchWarning
-from autodispatch._models import checks
 from autodispatch._models.explain import routes
-from autodispatch._routes.cuda import device
+from autodispatch._models.inputs import checks
+from autodispatch._programs.catalogue import OPS
 from autodispatch._routes.cuda.doctor import diagnose
-from autodispatch._spec.catalogue import OPS
+from autodispatch._routes.cuda.runtime import device
 from autodispatch._storage import make_folder
 
 app = typer.Typer(
@@ -74,7 +74,7 @@ def options(
     """
 
 
-def _own_cases(chains: list[str] | None) -> list[Case]:
+def _own_cases(chains: list[str] | None) -> list[Scenario]:
     return suite.user_cases(calibration.structures_of(chains or ()))
 
 
@@ -125,10 +125,10 @@ def explain(
     with plain_messages():
         structure = parse_chain(chain, dtype)
         activation = structure.layers[0].activation
-        case = Case.checked(op, structure.widths, batch, dtype, activation, members, 1)
+        case = Scenario.checked(op, structure.widths, batch, dtype, activation, members, 1)
         on_gpu = checks.one_of(data_on, "--data-on", ("cpu", "gpu")) == "gpu"
         loaded = None if profile is None else Profile.load(profile)
-        decision = decide(str(case), case.problem, "gpu" if on_gpu else "cpu", loaded, None)
+        decision = decide(str(case), case.problem, "gpu" if on_gpu else "cpu", loaded, ())
         reports.explain(decision).deliver(as_json)
 
 

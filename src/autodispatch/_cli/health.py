@@ -4,11 +4,11 @@ from importlib import import_module
 
 import numpy as np
 
-from autodispatch._dispatch.installed import examine, profile_path
+from autodispatch._dispatch.profile.installed import examine, profile_path
 from autodispatch._dispatch.settings import use
-from autodispatch._models.chain import mlp
-from autodispatch._routes.cuda import device
+from autodispatch._models.nn.chain import mlp
 from autodispatch._routes.cuda.doctor import Finding
+from autodispatch._routes.cuda.runtime import device
 
 _CALIBRATE = "autodispatch calibrate"
 

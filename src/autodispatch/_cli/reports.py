@@ -13,14 +13,14 @@ from autodispatch._calibrate.bench import USUAL_PACE, Bench, complaint
 from autodispatch._calibrate.crossovers import crossovers
 from autodispatch._calibrate.verification import Outcome
 from autodispatch._cli.output import Report, table
+from autodispatch._dispatch.cost.measurement import Scenario
 from autodispatch._dispatch.decision import Decision
 from autodispatch._dispatch.environment import Environment
-from autodispatch._dispatch.measurement import Case
-from autodispatch._dispatch.profile import Conditions, Profile
+from autodispatch._dispatch.profile.document import Conditions, Profile
 from autodispatch._routes.cuda.doctor import Finding
 
 _USUAL_CHAINS = (4, 16, 2), (4, 128, 128, 2), (64, 256, 256, 10), (1024, 1024, 1024)
-_USUAL_CASES = [Case(op, widths, 1) for widths in _USUAL_CHAINS for op in ("forward", "grad")]
+_USUAL_CASES = [Scenario(op, widths, 1) for widths in _USUAL_CHAINS for op in ("forward", "grad")]
 _MOST_ROWS = 1_000_000
 _AGE_UNITS = ("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1)
 
@@ -43,7 +43,7 @@ def _pace(then: Conditions, now: Conditions) -> list[str]:
     return [f"The machine itself changed speed: plain Python took {ratio:.2f} times as long."]
 
 
-def describe(profile: Profile, path: Path, own: Sequence[Case] = ()) -> Report:
+def describe(profile: Profile, path: Path, own: Sequence[Scenario] = ()) -> Report:
     fingerprint, environment = profile.fingerprint, Environment.of(profile)
     age = max(0.0, (datetime.now(UTC) - profile.created).total_seconds())
     timed = [each.route for each in profile.measurements]

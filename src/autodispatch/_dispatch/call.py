@@ -5,19 +5,19 @@ from dataclasses import replace
 from typing import TypeVar
 
 from autodispatch._dispatch import environment
-from autodispatch._dispatch.installed import warn_once
 from autodispatch._dispatch.pricing import quote
+from autodispatch._dispatch.profile.installed import warn_once
 from autodispatch._dispatch.residency import Resident, weigh
 from autodispatch._dispatch.settings import current_settings, record
 from autodispatch._errors import RouteError
+from autodispatch._ir.problem import Problem
 from autodispatch._routes import places
-from autodispatch._routes.cpu import availability
 from autodispatch._routes.cpu.route import NumbaRoute
-from autodispatch._routes.cuda import faults
+from autodispatch._routes.cpu.runtime import availability
+from autodispatch._routes.cuda.runtime import faults
 from autodispatch._routes.places import Array, Place
 from autodispatch._routes.protocol import CompileFailed, Device, Fault, Plan, Route
 from autodispatch._routes.registry import ROUTES
-from autodispatch._spec.problem import Problem
 
 T = TypeVar("T")
 _SHRINK, _LEAST_WORKSPACE_BYTES = 4, 256 << 10
@@ -52,8 +52,8 @@ class Call:
                 if self.choice in ("auto", name, ROUTES[name].device)
             ]
             raise RouteError(
-                f"use({self.choice!r}) cannot run this {problem.task.op} ({'; '.join(reasons)}); "
-                f"use 'auto' to let another route run it"
+                f"use({self.choice!r}) cannot run this {problem.task.label} "
+                f"({'; '.join(reasons)}); use 'auto' to let another route run it"
             )
         self._plans: dict[tuple[str, Problem], Plan] = {}
         best = ROUTES[next(iter(self.prices))]
@@ -65,13 +65,6 @@ class Call:
                 self.direct = self.plan(best)
             except CompileFailed as fault:
                 self.direct = self.plan(self._without_kernels(best, fault))
-
-    def __call__(self, weights: Resident, *arrays: Array) -> None:
-        """Run a problem that only reads the weights, which are its first operand."""
-        if self.direct is not None and weights.host is not None:
-            self.direct(weights.host, *arrays)
-        else:
-            self.run(lambda route, place: self.launch(route, weights.on(place), *arrays), [weights])
 
     def plan(self, route: Route, problem: Problem | None = None) -> Plan:
         """The route's plan for this problem, or for another that is part of the same job."""
@@ -97,15 +90,13 @@ class Call:
             if operand.access != "read" and array is not on_host:
                 places.copy_into(array, on_host)
 
-    def run(
-        self, job: Callable[[Route, Place], T], residents: Sequence[Resident], writes: bool = False
-    ) -> T:
+    def run(self, job: Callable[[Route, Place], T], residents: Sequence[Resident]) -> T:
         """Choose a route, and call `job` with it and the place where it works.
 
         After a fault on the GPU or in the compiler, `job` is called again, with smaller chunks or
         another route. So it must publish its results only when they are whole.
         """
-        route = self.choose(residents, writes)
+        route = self.choose(residents)
         failed: list[str] = []
         while True:
             try:
@@ -117,12 +108,13 @@ class Call:
                 failed.append(route.name)
                 route = self._fall_back(route, fault, failed)
         if self.tracing:
-            record(self.problem.task.op, route.name)
+            record(self.problem.task.label, route.name)
         return result
 
-    def choose(self, residents: Sequence[Resident], writes: bool) -> Route:
-        if self._one_device:
+    def choose(self, residents: Sequence[Resident]) -> Route:
+        if self._one_device or not residents:
             return ROUTES[next(iter(self.prices))]
+        writes = self.problem.task.updates_weights
         choice = weigh(self.prices, self._gpu_place(), residents, writes, self.environment.model)
         residents[0].note(choice, writes)
         return ROUTES[choice.route]
@@ -168,7 +160,7 @@ class Call:
         if self.choice not in _LEFT_TO_US:
             # Still a CompileFailed, since the route may have been forced by an enclosing job.
             raise CompileFailed(
-                f"use({self.choice!r}) cannot run this {self.problem.task.op} ({fault}); "
+                f"use({self.choice!r}) cannot run this {self.problem.task.label} ({fault}); "
                 f"use 'auto' to let another route run it"
             ) from fault
         prices = self.prices.items()
@@ -184,3 +176,12 @@ class Call:
 
 def _warn(reason: str, topic: str) -> None:
     warn_once(f"{reason}; another route takes over", topic)
+
+
+_calls = environment.Cache()
+
+
+def call_for(problem: Problem, place: Place) -> Call:
+    """Priced once for all who ask under the same settings, until a refresh."""
+    key = problem, place, current_settings()
+    return _calls.get(key) or _calls.keep(key, Call(problem, place))  # type: ignore[no-any-return]

@@ -7,12 +7,12 @@ from functools import cache
 from operator import index
 from typing import Any
 
-from autodispatch._dispatch.cost import CostModel
-from autodispatch._dispatch.installed import installed_profile
-from autodispatch._dispatch.profile import Profile
+from autodispatch._dispatch.cost.model import CostModel
+from autodispatch._dispatch.profile.document import Profile
+from autodispatch._dispatch.profile.installed import installed_profile
 from autodispatch._dispatch.settings import check_choice
-from autodispatch._routes.cpu import availability
-from autodispatch._routes.cuda import device
+from autodispatch._routes.cpu.runtime import availability
+from autodispatch._routes.cuda.runtime import device
 from autodispatch._routes.machine import (
     DEFAULT_WORKSPACE_BYTES,
     MOST_THREADS,
@@ -130,7 +130,7 @@ def set_workspace(n_bytes: int | None) -> None:
     _process.workspace_bytes = _limit(n_bytes, DEFAULT_WORKSPACE_BYTES, "set_workspace")
     refresh()
     if availability.known_failure() is None:
-        from autodispatch._routes.cpu.runtime import free_workspace
+        from autodispatch._routes.cpu.runtime.native import free_workspace
 
         free_workspace()
 

@@ -1,20 +1,22 @@
 """The decision that a call would make, with its reasons."""
 
+from collections.abc import Sequence
+
 from autodispatch._dispatch import environment
-from autodispatch._dispatch.cost import CostModel
+from autodispatch._dispatch.cost.model import CostModel
 from autodispatch._dispatch.decision import Decision
 from autodispatch._dispatch.environment import Environment
-from autodispatch._dispatch.installed import warn_once
 from autodispatch._dispatch.pricing import Quote, knows_gpu, price, quote
-from autodispatch._dispatch.profile import Profile
+from autodispatch._dispatch.profile.document import Profile
+from autodispatch._dispatch.profile.installed import warn_once
 from autodispatch._dispatch.residency import Resident, weigh
 from autodispatch._dispatch.settings import current_settings
 from autodispatch._errors import RouteError
+from autodispatch._ir.problem import Problem
 from autodispatch._routes import places
-from autodispatch._routes.cpu import availability
+from autodispatch._routes.cpu.runtime import availability
 from autodispatch._routes.protocol import Device
 from autodispatch._routes.registry import ROUTES
-from autodispatch._spec.problem import Problem
 
 
 def decide(
@@ -22,7 +24,7 @@ def decide(
     problem: Problem,
     data_on: Device,
     profile: Profile | None,
-    weights: Resident | None,
+    weights: Sequence[Resident],
 ) -> Decision:
     """For `profile`'s machine, or for this process, where `weights` may have to move."""
     choice = current_settings().choice or environment.configured_choice()
@@ -38,18 +40,20 @@ def decide(
         reasons = "; ".join(f"{name}: {reason}" for name, reason in quoted.out.items())
         raise RouteError(f"no route can run {question} ({reasons})")
     notes, route = _doubts(problem, quoted, model), next(iter(quoted.prices))
-    if profile is None and weights is not None:
+    if profile is None and weights:
         route = _add_moves(problem, quoted, weights, model)
     if route != next(iter(quoted.prices)):
         notes.append("The weights move now, since staying has cost more than the copy.")
     return Decision(question, route, quoted.prices, quoted.parts, quoted.out, tuple(notes))
 
 
-def _add_moves(problem: Problem, quoted: Quote, weights: Resident, model: CostModel) -> str:
+def _add_moves(
+    problem: Problem, quoted: Quote, weights: Sequence[Resident], model: CostModel
+) -> str:
     """Add to each route's parts the copies of weights that it needs, and return the one chosen."""
-    residents, writes = [weights], problem.task.op == "step"
+    residents, writes = [*weights], problem.task.updates_weights
     if writes:  # Adam's two moments, taken to lie where the weights were last updated.
-        residents += [Resident(weights.copies[weights.home])] * 2
+        residents += 2 * [Resident(each.copies[each.home]) for each in weights]
     uses_gpu = any(ROUTES[name].device == "gpu" for name in quoted.parts)
     chosen = weigh(
         quoted.prices, places.current_gpu() if uses_gpu else None, residents, writes, model
@@ -88,6 +92,6 @@ def _doubts(problem: Problem, quoted: Quote, model: CostModel) -> list[str]:
             continue
         doubts.setdefault(doubt, []).append(name)
     notes = [f"{doubt}: {', '.join(names)}." for doubt, names in doubts.items()]
-    if problem.task.op == "ode":
+    if problem.task.guesses_steps:
         notes.append(f"Priced for {problem.steps} solver step{'s' * (problem.steps > 1)}.")
     return notes

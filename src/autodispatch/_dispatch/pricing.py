@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 
-from autodispatch._dispatch.cost import CostModel
+from autodispatch._dispatch.cost.model import CostModel
 from autodispatch._dispatch.environment import Environment, start_gpu
-from autodispatch._dispatch.installed import warn_once
-from autodispatch._routes.cuda import device
+from autodispatch._dispatch.profile.installed import warn_once
+from autodispatch._ir.problem import Problem
+from autodispatch._routes.cuda.runtime import device
 from autodispatch._routes.protocol import Declined, Device, Work
 from autodispatch._routes.registry import ROUTES
-from autodispatch._spec.problem import Problem
 
 _GPU_ROUTES = [route for route in ROUTES.values() if route.device == "gpu"]
 _GPU_CHOICES = {"gpu", *(route.name for route in _GPU_ROUTES)}
@@ -102,7 +102,7 @@ def _copy_seconds(problem: Problem, to: Device, model: CostModel) -> float:
     """To bring the caller's inputs to a device, and to take the results back."""
     seconds = 0.0
     for operand in problem.task.program.operands:
-        if operand.name not in problem.task.kept:
+        if not operand.kept:
             n_bytes = problem.n_bytes(operand)
             if operand.access != "write":
                 seconds += model.copy_seconds("h2d" if to == "gpu" else "d2h", n_bytes)

@@ -1,10 +1,11 @@
 """Weights and optimizer state: values that never change, kept wherever they have been used."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
-from autodispatch._dispatch.cost import CostModel
+from autodispatch._dispatch.cost.model import CostModel
 from autodispatch._errors import RouteError
 from autodispatch._routes import places
 from autodispatch._routes.places import Array, Place
@@ -16,14 +17,18 @@ class Resident:
     """One value, with a copy at each place that has read it. An update makes a new Resident.
 
     `host` is the host's copy, for calls that skip the choice of a route. While updates would be
-    faster on a GPU it starts as None, so that the first such call is seen.
+    faster on a GPU it starts as None, so that the first such call is seen. `uncontested` is the
+    same for updates, until a reader has a say in where they run.
 
     `forgone` is the time that calls could have saved elsewhere: first those that only read this
     value, and then the run of updates that led to it. `worth` is what a copy at each place has
     saved its readers, or would have.
     """
 
-    __slots__ = ("copies", "forgone", "forgone_writing", "host", "n_bytes", "watched", "worth")
+    __slots__ = (
+        *("copies", "forgone", "forgone_writing", "host", "n_bytes", "uncontested", "watched"),
+        "worth",
+    )
 
     def __init__(self, array: Array, previous: "Resident | None" = None) -> None:
         place = places.place_of(array)
@@ -35,6 +40,7 @@ class Resident:
         self.watched = False
         is_hidden = place is not None or (previous is not None and previous.watched)
         self.host: Array | None = None if is_hidden else array
+        self.uncontested = self.host
 
     @property
     def home(self) -> Place:
@@ -46,7 +52,7 @@ class Resident:
             array = self._fetch() if place is None else places.copy(self.on(None), place)
             self.copies[place] = array
         if place is None:
-            self.host = array
+            self.host, self.uncontested = array, None if self.worth else array
         return array
 
     def _fetch(self) -> Array:
@@ -74,6 +80,17 @@ class Resident:
             # Later reads on the host go unseen, so one is taken to be worth a whole copy.
             saving = inf if choice.favoured is None and choice.saving else choice.saving
             self.worth[choice.favoured] = self.worth.get(choice.favoured, 0.0) + saving
+            self.uncontested = None
+
+
+class Holder:
+    """Whatever has a value that updates replace."""
+
+    __slots__ = ()
+    resident: Resident
+
+
+resident_of: Callable[[Holder], Resident] = attrgetter("resident")
 
 
 class Choice(NamedTuple):

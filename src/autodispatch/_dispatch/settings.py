@@ -12,10 +12,14 @@ from autodispatch._routes.registry import ROUTES
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """Interned, so that it is a cheap part of a cache key. A `choice` of None defers."""
+    """Interned, so that it is a cheap part of a cache key. A `choice` of None defers.
+
+    While a function is `defining`, no call is like any that has run.
+    """
 
     choice: str | None
     tracing: bool
+    defining: bool
 
 
 class Record(NamedTuple):
@@ -26,9 +30,9 @@ class Record(NamedTuple):
 
 
 _interned = cache(Settings)
-_settings = ContextVar("autodispatch.settings", default=_interned(None, False))  # noqa: B039
+SETTINGS = ContextVar("autodispatch.settings", default=_interned(None, False, False))  # noqa: B039
 _traces: ContextVar[tuple[list[Record], ...]] = ContextVar("autodispatch.traces", default=())
-current_settings = _settings.get
+current_settings = SETTINGS.get
 
 
 def check_choice(name: str, source: str) -> str:
@@ -41,12 +45,15 @@ def check_choice(name: str, source: str) -> str:
 
 
 @contextmanager
-def _under(choice: str | None, traces: tuple[list[Record], ...]) -> Iterator[None]:
-    tokens = _settings.set(_interned(choice, bool(traces))), _traces.set(traces)
+def _under(
+    choice: str | None, traces: tuple[list[Record], ...], defining: bool = False
+) -> Iterator[None]:
+    settings = _interned(choice, bool(traces), defining or current_settings().defining)
+    tokens = SETTINGS.set(settings), _traces.set(traces)
     try:
         yield
     finally:
-        _settings.reset(tokens[0])
+        SETTINGS.reset(tokens[0])
         _traces.reset(tokens[1])
 
 
@@ -68,15 +75,19 @@ def use(name: str) -> AbstractContextManager[None]:
 def trace() -> Iterator[list[Record]]:
     """Collect the operation and the route of each public call made in this block."""
     calls: list[Record] = []
-    with _under(_settings.get().choice, (*_traces.get(), calls)):
+    with _under(SETTINGS.get().choice, (*_traces.get(), calls)):
         yield calls
 
 
 @contextmanager
 def untraced(choice: str | None = None) -> Iterator[None]:
     """For calls that are part of another. They may be held to the route that it was given."""
-    with _under(choice or _settings.get().choice, ()):
+    with _under(choice or SETTINGS.get().choice, ()):
         yield
+
+
+def defining() -> AbstractContextManager[None]:
+    return _under(None, (), defining=True)
 
 
 def record(op: str, route: str) -> None:

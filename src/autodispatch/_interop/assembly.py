@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodispatch._interop import limits
-from autodispatch._models.chain import Chain
-from autodispatch._models.layers import ELU, Activation, Dense, LeakyReLU, Scale
+from autodispatch._models.nn.chain import Chain
+from autodispatch._models.parts.layers import ELU, Activation, Dense, LeakyReLU, Scale
+from autodispatch._models.parts.net import net_of
 from autodispatch._routes.places import Array
 
 
@@ -173,6 +174,6 @@ def assemble(n_in: int, steps: Iterable[Step], dtype: Any, input_dtype: Any = No
         first = [] if leading is _UNCHANGED else [_leading_scale(leading, input_dtype or dtype)]
         last = [] if trailing is _UNCHANGED else [Scale(*trailing)]
         chain = Chain(*first, *map(assembly.dense, assembly.layers), *last, dtype=dtype, seed=0)
-    if not np.isfinite(chain._weights.on(None)).all():
+    if not np.isfinite(net_of(chain).resident.on(None)).all():
         raise ValueError(f"some of its weights are not finite in {chain.dtype}")
     return chain

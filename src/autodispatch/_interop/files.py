@@ -11,9 +11,11 @@ import numpy as np
 from autodispatch._interop import archive, limits
 from autodispatch._interop.archive import Tensors
 from autodispatch._interop.limits import FilePath, quoted
-from autodispatch._models.chain import Chain
-from autodispatch._models.ensemble import Ensemble
-from autodispatch._models.layers import (
+from autodispatch._models.ensemble.ensemble import Ensemble
+from autodispatch._models.nn.chain import Chain
+from autodispatch._models.nn.network import Network
+from autodispatch._models.ode.model import NeuralODE
+from autodispatch._models.parts.layers import (
     ELU,
     Dense,
     Layers,
@@ -21,11 +23,17 @@ from autodispatch._models.layers import (
     Scale,
     name_and_constant,
 )
-from autodispatch._models.network import Network
-from autodispatch._models.ode import NeuralODE
-from autodispatch._models.optimizers import SGD, Adam, AdamW, Optimizer, check_optimizer
+from autodispatch._models.parts.model import trainee_of
+from autodispatch._models.parts.net import Net, net_of
+from autodispatch._models.train.optimizers import (
+    SGD,
+    Adam,
+    AdamW,
+    Optimizer,
+    updater_of,
+    without_state,
+)
 from autodispatch._routes.places import Array
-from autodispatch._spec.rules import RULES
 
 Model = Chain | Ensemble | NeuralODE
 
@@ -39,18 +47,18 @@ _OPTIMIZERS: dict[str, Callable[[], Optimizer]] = {
 }
 
 
-def save(model: Network | NeuralODE, path: FilePath, optimizer: Optimizer | None = None) -> None:
+def save_model(model: Any, path: FilePath, optimizer: Optimizer | None = None) -> None:
     """Write the model, and the optimizer with its state, or leave `path` as it was."""
-    net, state = _snapshot(model.net if isinstance(model, NeuralODE) else model, optimizer)
-    tensors = _layer_tensors(net)
+    network, state = _snapshot(model.net if isinstance(model, NeuralODE) else model, optimizer)
+    net, tensors = net_of(network), _layer_tensors(network)
     description: dict[str, Any] = {
         "dtype": net.dtype.name,
-        "layers": [_describe(layers) for layers in zip(*net._blueprints, strict=True)],
+        "layers": [_describe(layers) for layers in zip(*net.blueprints, strict=True)],
     }
-    if net._columns is not None:
-        description["columns"] = net._columns
-    if net._members:
-        description["ensemble"] = {"members": net._members[0], "diverged": net._diverged}
+    if net.columns is not None:
+        description["columns"] = net.columns
+    if net.members:
+        description["ensemble"] = {"members": net.members[0], "diverged": net.diverged}
     if isinstance(model, NeuralODE):
         model._task()  # Refuses options that have been assigned into disagreement.
         description["ode"] = {name: getattr(model, name) for name in _ODE_OPTIONS}
@@ -59,7 +67,7 @@ def save(model: Network | NeuralODE, path: FilePath, optimizer: Optimizer | None
         if state["state"] is not None:
             _, tensors["optimizer.moments"], tensors["optimizer.steps"] = state["state"]
     with _naming("cannot save to", path):
-        _check_counts(len(net._blueprints[0]), len(net._blueprints))
+        _check_counts(len(net.blueprints[0]), len(net.blueprints))
         archive.write(path, json.dumps(description, default=np.ndarray.tolist), tensors)
 
 
@@ -91,15 +99,16 @@ def _snapshot(net: Network, optimizer: Optimizer | None) -> tuple[Network, dict[
     """The weights and the optimizer's state after one same step, even while a thread trains."""
     if optimizer is None:
         return net.copy(), None
-    if type(check_optimizer(optimizer)) not in (SGD, Adam, AdamW):
+    updater, trainee = updater_of(optimizer), trainee_of(net)
+    if type(optimizer) not in (SGD, Adam, AdamW):
         raise TypeError(f"only SGD, Adam and AdamW can be saved, not {optimizer!r}; pickle it")
     while True:
-        frozen, state = net.copy(), optimizer._state
-        if frozen._weights is net._weights:
+        frozen, state = net.copy(), updater.state
+        if trainee_of(frozen).snapshot() == trainee.snapshot():
             break
-    optimizer._bind(net)  # Refuses another model's optimizer.
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), _state=state)
+    updater.state_for(trainee)  # Refuses another model's optimizer.
+    twin = without_state(optimizer)
+    updater_of(twin).state = state
     return frozen, twin.__getstate__()
 
 
@@ -117,15 +126,17 @@ def _describe(layers: Sequence[Any]) -> dict[str, Any]:
     }
 
 
-def _layer_tensors(net: Network) -> Tensors:
+def _layer_tensors(network: Network) -> Tensors:
+    net = net_of(network)
+
     def stacked(values: Sequence[Any]) -> Array:
         array = np.stack(np.broadcast_arrays(*values))
-        return array if net._members else array[0, ...]
+        return array if net.members else array[0, ...]
 
     tensors: Tensors = {}
-    weights = iter(net.unflatten(net.params))
+    weights = iter(network.unflatten(network.params))
     layers: Sequence[Any]  # One from each member.
-    for index, layers in enumerate(zip(*net._blueprints, strict=True)):
+    for index, layers in enumerate(zip(*net.blueprints, strict=True)):
         if isinstance(layers[0], Scale):
             parts = {key: stacked([getattr(s, key) for s in layers]) for key in ("mul", "add")}
         else:
@@ -148,8 +159,8 @@ def _read(path: FilePath) -> tuple[Model, Optimizer | None]:
             description = json.loads(text)
             net = _network(description, tensors)
             if "columns" in description:
-                net._columns = _columns(description["columns"], net._structure.n_in)
-            optimizer = _optimizer(description.get("optimizer"), tensors, net)
+                net_of(net).columns = _columns(description["columns"], net_of(net).structure.n_in)
+            optimizer = _optimizer(description.get("optimizer"), tensors, net_of(net))
             if tensors:
                 raise ValueError(f"its tensor {quoted(min(tensors))} belongs to no layer")
             if "ode" not in description:
@@ -188,7 +199,7 @@ def _network(description: dict[str, Any], tensors: Tensors) -> Chain | Ensemble:
     net, diverged = Ensemble(chains), ensemble["diverged"]
     if not all(type(member) is int and 0 <= member < n_members for member in diverged):
         raise ValueError(f"it lists {quoted(diverged)} as diverged, among {n_members} members")
-    net._diverged = tuple(sorted(set(diverged)))
+    net_of(net).diverged = tuple(sorted(set(diverged)))
     return net
 
 
@@ -229,19 +240,19 @@ def _layers(
     )
 
 
-def _optimizer(entry: dict[str, Any] | None, tensors: Tensors, net: Network) -> Optimizer | None:
+def _optimizer(entry: dict[str, Any] | None, tensors: Tensors, net: Net) -> Optimizer | None:
     if entry is None:
         return None
     optimizer = _OPTIMIZERS[entry["type"]]()
-    hyperparameters = {name: entry[name] for name in optimizer._hyperparameters}
+    hyperparameters = {name: entry[name] for name in updater_of(optimizer).hyperparameters}
     state = None
     if "optimizer.steps" in tensors:
-        n_members = len(net._blueprints)
-        shape = n_members, RULES[optimizer._rule].n_moments * net._structure.n_params
+        n_members = len(net.blueprints)
+        shape = n_members, updater_of(optimizer).rule.n_moments * net.structure.n_params
         moments = _take(tensors, "optimizer.moments", net.dtype.name, shape)
         steps = _take(tensors, "optimizer.steps", "int64", (n_members,))
         if moments.ndim != 2 or steps.ndim != 1 or steps.min() < 0:
             raise ValueError("its optimizer's state does not fit its model")
-        state = net._signature, moments, steps
+        state = net.signature, moments, steps
     optimizer.__setstate__({"hyperparameters": hyperparameters, "state": state})
     return optimizer

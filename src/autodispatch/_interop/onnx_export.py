@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from autodispatch._graph.pointwise import SOFTPLUS_LINEAR_FROM
 from autodispatch._interop.limits import FilePath
 from autodispatch._interop.onnx_erf import ERF
 from autodispatch._interop.onnx_package import onnx
-from autodispatch._models.centring import centred
-from autodispatch._models.chain import Chain
-from autodispatch._models.layers import Dense, Scale, name_and_constant
-from autodispatch._spec.activations import SOFTPLUS_LINEAR_FROM
+from autodispatch._models.nn.chain import Chain
+from autodispatch._models.parts.centring import centred
+from autodispatch._models.parts.layers import Dense, Scale, name_and_constant
+from autodispatch._models.parts.net import net_of
 from autodispatch._storage import write_atomically
 
 #: Old enough for most runtimes and verification tools, and new enough for all that is needed.
@@ -62,7 +63,7 @@ def to_onnx(chain: Chain, path: FilePath) -> None:
             x = _activation(graph, layer, graph("Gemm", x, *names))
     graph.nodes[-1].output[0] = "output"
 
-    helper, structure = onnx.helper, chain._structure
+    helper, structure = onnx.helper, net_of(chain).structure
     element = helper.np_dtype_to_tensor_dtype(chain.dtype)
     inputs, outputs = (
         [helper.make_tensor_value_info(name, element, ["batch", width])]

@@ -22,7 +22,7 @@ from autodispatch._interop.onnx_graph.lowering import in_order, lower
 from autodispatch._interop.onnx_graph.source import Source
 from autodispatch._interop.onnx_graph.values import Flow
 from autodispatch._interop.onnx_package import onnx
-from autodispatch._models.chain import Chain
+from autodispatch._models.nn.chain import Chain
 
 #: Lengths for the input's free axes. As they are prime, a reshape cannot split or confuse them.
 _STAND_INS = (13, 3, 5, 7)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from autodispatch._interop.assembly import Affine, Linear, Step, assemble
-from autodispatch._models.chain import Chain
+from autodispatch._models.nn.chain import Chain
+from autodispatch._models.parts.net import net_of
 
 _ACTIVATIONS = {
     "identity": "identity",
@@ -40,7 +41,7 @@ def from_sklearn(estimator: Any) -> Chain:
             steps.append(_scaler_step(scaler, dtype))
     chain = assemble(len(mlp.coefs_[0]), steps + layers, dtype)
     if (columns := getattr(parts[0][1], "feature_names_in_", None)) is not None:
-        chain._columns = tuple(map(str, columns))
+        net_of(chain).columns = tuple(map(str, columns))
     return chain
 
 

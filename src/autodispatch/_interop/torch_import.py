@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from autodispatch._graph.pointwise import SOFTPLUS_LINEAR_FROM
 from autodispatch._interop.assembly import Affine, Linear, Step, assemble, batch_norm
-from autodispatch._models.chain import Chain
-from autodispatch._models.layers import ELU, LeakyReLU
+from autodispatch._models.nn.chain import Chain
+from autodispatch._models.parts.layers import ELU, LeakyReLU
 from autodispatch._routes.places import Array
-from autodispatch._spec.activations import SOFTPLUS_LINEAR_FROM
 
 _PLAIN = {
     "Identity": "identity",

@@ -26,7 +26,7 @@ def place_of(array: Array) -> Place:
 
 @cache
 def _gpu() -> Any:
-    from autodispatch._routes.cuda import memory
+    from autodispatch._routes.cuda.runtime import memory
 
     return memory
 
@@ -86,3 +86,9 @@ def deliver(array: Array, place: Place) -> Array:
     owned = result(array.shape, array.dtype, place)
     copy_into(owned, array)
     return owned
+
+
+def together(arrays: list[Array]) -> list[Array]:
+    """The arrays on the first GPU that any of them is on, or else as they are."""
+    place = next((at for at in map(place_of, arrays) if at is not None), None)
+    return arrays if place is None else [move(array, place) for array in arrays]

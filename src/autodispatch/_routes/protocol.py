@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Literal, Protocol
 
 from autodispatch._errors import RouteError
+from autodispatch._ir.problem import Problem
 from autodispatch._routes.machine import Machine
-from autodispatch._spec.problem import Problem
 
 Device = Literal["cpu", "gpu"]
 #: Amounts of work, by the name of a term of the cost model.

@@ -13,6 +13,8 @@ from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
 
+from autodispatch._routes.threads import SystemThread
+
 T = TypeVar("T")
 _running = RLock()
 
@@ -22,7 +24,6 @@ def sheltered(job: Callable[[], T]) -> T:
 
     Jobs run one at a time, so none may call this.
     """
-    from autodispatch._routes.cpu.threads import SystemThread  # That package imports this module.
 
     def run() -> T:
         with _running:

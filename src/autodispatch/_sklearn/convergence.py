@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from autodispatch._models.chain import Chain
-from autodispatch._models.monitor import Monitor
+from autodispatch._models.nn.chain import Chain
+from autodispatch._models.parts.model import trainee_of
+from autodispatch._models.train.monitor import Monitor
 from autodispatch._routes.places import Array
 
 
@@ -22,7 +23,7 @@ class Convergence(Monitor):
         n_rows: int,
         score: Callable[[Array], float] | None,
     ) -> None:
-        super().__init__(chain, epochs, progress=False)
+        super().__init__(trainee_of(chain), epochs, progress=False)
         self.estimator, self.n_rows, self.score = estimator, n_rows, score
         #: The parameters with the best validation score, if this fit has bettered it.
         self.best: Array | None = None
@@ -73,7 +74,7 @@ class Convergence(Monitor):
         return bool(loss > best - self.estimator.tol)
 
     def _judge_score(self, score_of: Callable[[Array], float]) -> bool:
-        estimator, params = self.estimator, self.model.params
+        estimator, params = self.estimator, self.trainee.params()
         score, best = score_of(params), estimator.best_validation_score_
         estimator.validation_scores_.append(score)
         self._say(f"Validation score: {score:f}")

@@ -1,28 +1,27 @@
 """solver="sgd" and "adam": mini-batches, in the order in which scikit-learn would take them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
 from sklearn.exceptions import ConvergenceWarning
 
-from autodispatch._dispatch.call import Call
 from autodispatch._errors import DivergenceError
-from autodispatch._models.chain import Chain
-from autodispatch._models.penalty import Penalty
-from autodispatch._models.training import AUTO_BATCH_SIZE, Epochs
+from autodispatch._models.parts.model import trainee_of
+from autodispatch._models.parts.net import Net, net_of
+from autodispatch._models.train import own_gradients
+from autodispatch._models.train.epochs import AUTO_BATCH_SIZE, Data, Epochs
+from autodispatch._models.train.loop import Course
+from autodispatch._models.train.penalty import Penalty
+from autodispatch._models.train.updater import Updater
 from autodispatch._routes import places
-from autodispatch._routes.places import Array, Place
-from autodispatch._routes.protocol import Route
+from autodispatch._routes.places import Array
+from autodispatch._sklearn.coefficients import Coefficients, Samples
 from autodispatch._sklearn.convergence import Convergence
 from autodispatch._sklearn.gradient import value_and_grad
-from autodispatch._sklearn.network import Network, Samples
+from autodispatch._sklearn.objective import source_for
 from autodispatch._sklearn.solvers import Solver, new_solver
-from autodispatch._sklearn.tasks import MlpStep, MlpUpdate
-from autodispatch._spec.problem import Problem
 
 
 class Orders:
@@ -42,17 +41,19 @@ class Orders:
 
 def descend(
     estimator: Any,
-    network: Network,
+    network: Coefficients,
     samples: Samples,
     rng: np.random.RandomState,
-    score: Callable[[Network], float] | None,
+    score: Callable[[Coefficients], float] | None,
     incremental: bool,
 ) -> tuple[Array, list[Warning]]:
     """Set the attributes that record the fit. Returns the parameters, and what to warn of."""
     chain, n_rows = network.chain(network.dtype()), len(samples.y)
     start = chain.copy()
     earlier = getattr(estimator, "_optimizer", None) if incremental else None
-    solver = earlier.resumed(chain) if isinstance(earlier, Solver) else new_solver(estimator)
+    solver = (
+        earlier.resumed(trainee_of(chain)) if isinstance(earlier, Solver) else new_solver(estimator)
+    )
     estimator._optimizer = solver
 
     complaints: list[Warning] = []
@@ -69,10 +70,10 @@ def descend(
         score and (lambda params: score(network.with_params(params))),
     )
     orders = Orders(n_rows, rng if estimator.shuffle else None)
-    descent = _Descent(network, chain, samples, solver, min(batch_rows, n_rows), orders, monitor)
-    run = descent.run_sparse if issparse(samples.x) else descent.run_dense
+    kind = _SparseEpochs if issparse(samples.x) else _DenseEpochs
+    course = kind(monitor, network, net_of(chain), samples, min(batch_rows, n_rows), orders)
     try:
-        run()
+        course.run(solver)
     except KeyboardInterrupt:
         complaints.append(UserWarning("Training interrupted by user."))
     except DivergenceError:
@@ -90,66 +91,61 @@ def descend(
     return chain.params if monitor.best is None else monitor.best, complaints
 
 
-class _OrderedEpochs(Epochs):
+class _DenseEpochs(Epochs):
     """Epochs whose shuffles are drawn on the host."""
 
-    def __init__(self, orders: Orders, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._orders = orders
+    def __init__(
+        self,
+        monitor: Convergence,
+        network: Coefficients,
+        net: Net,
+        samples: Samples,
+        batch_rows: int,
+        orders: Orders,
+    ) -> None:
+        source, penalty = source_for(net.structure), Penalty(l2=float(monitor.estimator.alpha))
+        data = Data(source, source.convert(*samples.arguments(net, network.output, penalty)), [])
+        super().__init__(monitor, data, batch_rows, shuffle=False, seed=None)
+        # Even one batch is shuffled, which keeps the generator in step with scikit-learn's.
+        self.seed, self._orders = None if orders.rng is None else 0, orders
         self._drawn: tuple[int, Array] = -1, None
 
-    def _shuffle(self, route: Route, seed: int, order: Array) -> None:
+    def descend(self, updater: Updater, loop: Callable[[], None]) -> None:
+        try:
+            super().descend(updater, loop)
+        except KeyboardInterrupt:
+            self.monitor.record(self.losses[:, : self.position // self.n_batches])
+            raise
+
+    def shuffle(self, seed: int, order: Array) -> None:
         if self._drawn[0] != self.monitor.epoch:
             n_epochs = min(self.window, self.monitor.epochs_ahead)
             self._drawn = self.monitor.epoch, self._orders.draw(n_epochs)
         places.copy_into(order[: len(self._drawn[1])], self._drawn[1])
 
 
-@dataclass(frozen=True)
-class _Descent:
-    """`chain` is `network` as it trains."""
+class _SparseEpochs(Course):
+    """A batch at a time, as SciPy does the first layer's products."""
 
-    network: Network
-    chain: Chain
-    samples: Samples
-    solver: Solver
-    batch_rows: int
-    orders: Orders
-    monitor: Convergence
+    def __init__(
+        self,
+        monitor: Convergence,
+        network: Coefficients,
+        net: Net,
+        samples: Samples,
+        batch_rows: int,
+        orders: Orders,
+    ) -> None:
+        super().__init__(monitor)
+        self.network, self.net, self.samples, self.orders = network, net, samples, orders
+        self.batch_rows, self.alpha = batch_rows, float(monitor.estimator.alpha)
 
-    @property
-    def alpha(self) -> float:
-        return float(self.monitor.estimator.alpha)
-
-    def run_dense(self) -> None:
-        chain, solver, monitor = self.chain, self.solver, self.monitor
-        objective, *data = self.samples.bind(chain, self.network.output, Penalty(l2=self.alpha))
-        seed = None if self.orders.rng is None else 0
-        task = MlpStep(chain._structure, objective, solver._rule, shuffled=seed is not None)
-        epochs = _OrderedEpochs(
-            self.orders, chain, task, *data, solver, self.batch_rows, seed, monitor
-        )
-        try:
-            epochs.run()
-        except KeyboardInterrupt:
-            monitor.record(epochs.losses[:, : epochs.position // epochs.n_batches])
-            raise
-
-    def run_sparse(self) -> None:
-        """A batch at a time, as SciPy does the first layer's products."""
-        chain, solver, n_params = self.chain, self.solver, self.chain._structure.n_params
-        call = Call(Problem(MlpUpdate(n_params, n_params, chain.dtype.name, solver._rule), 0), None)
-
-        def update(gradient: Array, route: Route, place: Place) -> None:
-            solver._advance(chain, call.plan(route), place, [gradient])
-
-        while not self.monitor.done:
-            (order,), total = self.orders.draw(1), 0.0
-            for rows in np.split(order, range(self.batch_rows, len(order), self.batch_rows)):
-                current = self.network.with_params(chain._weights.on(None))
-                with np.errstate(over="ignore", invalid="ignore"):  # The update refuses those.
-                    loss, gradient = value_and_grad(current, self.samples.take(rows), self.alpha)
-                residents = [chain._weights, solver._bind(chain).moments]
-                call.run(partial(update, gradient), residents, writes=True)
-                total += loss * len(rows)
-            self.monitor.record(np.array([[total / len(order)]]))
+    def advance(self, updater: Updater) -> Array:
+        (order,), total = self.orders.draw(1), 0.0
+        for rows in np.split(order, range(self.batch_rows, len(order), self.batch_rows)):
+            current = self.network.with_params(self.net.resident.on(None))
+            with np.errstate(over="ignore", invalid="ignore"):  # The update refuses those.
+                loss, gradient = value_and_grad(current, self.samples.take(rows), self.alpha)
+            own_gradients.update(updater, self.net.owner(), gradient)
+            total += loss * len(rows)
+        return np.array([[total / len(order)]])

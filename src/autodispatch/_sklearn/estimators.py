@@ -11,7 +11,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import is_multilabel, unique_labels
 
 from autodispatch._routes.places import Array
-from autodispatch._sklearn.network import Samples
+from autodispatch._sklearn.coefficients import Samples
 from autodispatch._sklearn.perceptron import Perceptron
 
 

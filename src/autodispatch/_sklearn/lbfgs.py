@@ -7,11 +7,13 @@ from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 
 from autodispatch._routes.places import Array
+from autodispatch._sklearn.coefficients import Coefficients, Samples
 from autodispatch._sklearn.gradient import value_and_grad
-from autodispatch._sklearn.network import Network, Samples
 
 
-def fit_lbfgs(estimator: Any, network: Network, samples: Samples) -> tuple[Array, list[Warning]]:
+def fit_lbfgs(
+    estimator: Any, network: Coefficients, samples: Samples
+) -> tuple[Array, list[Warning]]:
     """Set `n_iter_` and `loss_`. Returns the parameters found, and what to warn of."""
     chain = network.chain(network.dtype())
 

@@ -12,13 +12,13 @@ from sklearn.utils import check_random_state, column_or_1d
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from autodispatch._errors import DivergenceError
-from autodispatch._models import checks
-from autodispatch._models.tracing import traced_as_one_fit
-from autodispatch._models.workers import fair_share_of_cores
+from autodispatch._models.inputs import checks
+from autodispatch._models.train.one_record import traced_as_one_fit
+from autodispatch._models.train.workers import fair_share_of_cores
 from autodispatch._routes.places import Array
+from autodispatch._sklearn.coefficients import Coefficients, Samples, initial_weights
 from autodispatch._sklearn.descent import descend
 from autodispatch._sklearn.lbfgs import fit_lbfgs
-from autodispatch._sklearn.network import Network, Samples, initial_weights
 
 _SPARSE_FORMATS = ["csr", "csc"]
 #: Sparse rows that take no more than this when dense are trained on as dense, in compiled epochs.
@@ -55,7 +55,7 @@ class Perceptron:
         check_is_fitted(self)
         x = validate_data(self, X, accept_sparse=_SPARSE_FORMATS, reset=False)
         with fair_share_of_cores():
-            return Network.of(self).outputs(x)
+            return Coefficients.of(self).outputs(x)
 
     def _train(
         self, X: Any, y: Any, sample_weight: Any, incremental: bool, classes: Any = None
@@ -100,7 +100,7 @@ class Perceptron:
             self._start(
                 [x.shape[1], *self._hidden_widths(), targets.shape[1]], output, x.dtype, rng
             )
-        network = Network.of(self)
+        network = Coefficients.of(self)
         samples = _samples(network, x, targets, weight)
         self.n_layers_, self.n_outputs_ = len(network.coefs) + 1, targets.shape[1]
 
@@ -138,7 +138,7 @@ class Perceptron:
 
     def _hold_out(
         self, samples: Samples, strata: Array | None, rng: np.random.RandomState
-    ) -> tuple[Samples, Callable[[Network], float]]:
+    ) -> tuple[Samples, Callable[[Coefficients], float]]:
         """The samples to train on, and a network's score on the rest."""
         rows = np.arange(len(samples.y))
         kept, held = train_test_split(
@@ -151,7 +151,7 @@ class Perceptron:
             )
         validation = samples.take(held)
 
-        def score(network: Network) -> float:
+        def score(network: Coefficients) -> float:
             outputs = network.outputs(validation.x)
             finite = np.isfinite(outputs).all()
             return self._score_outputs(outputs, validation) if finite else np.nan
@@ -159,7 +159,7 @@ class Perceptron:
         return samples.take(kept), score
 
 
-def _samples(network: Network, x: Any, targets: Array, weight: Array | None) -> Samples:
+def _samples(network: Coefficients, x: Any, targets: Array, weight: Array | None) -> Samples:
     """In the network's dtype, and laid out so that no later call copies them."""
     dtype, n_outputs = network.dtype(), len(network.intercepts[-1])
     if targets.shape[1] != n_outputs:

@@ -1,13 +1,14 @@
 """The two stochastic solvers: their settings, their state and the schedule of their rate."""
 
 import copy
+from functools import partial
+from math import prod
 from typing import Any, Self
 
-from autodispatch._dispatch.residency import Resident
-from autodispatch._models.chain import Chain
-from autodispatch._models.optimizers import Optimizer, State
-from autodispatch._routes import places
-from autodispatch._spec.rules import RULES
+from autodispatch._models.parts.trainee import Trainee
+from autodispatch._models.train.optimizers import Hyperparameters, Optimizer, updater_of
+from autodispatch._models.train.updater import OptimizerState, moments_shape
+from autodispatch._sklearn import rules
 
 _ADAPTIVE_DIVISOR, _ADAPTIVE_FLOOR = 5, 1e-6
 
@@ -15,16 +16,24 @@ _ADAPTIVE_DIVISOR, _ADAPTIVE_FLOOR = 5, 1e-6
 class Solver(Optimizer):
     """It keeps the estimator's arguments as they were when it was made, as scikit-learn's does."""
 
+    #: The arguments that its rule takes after the rate.
+    _taken: tuple[str, ...]
+
     def __init__(self, arguments: dict[str, Any]) -> None:
-        super().__init__(lr=arguments["learning_rate_init"], clip_norm=None)
         self._arguments = arguments
+        super().__init__(lr=arguments["learning_rate_init"], clip_norm=None)
+
+    @property
+    def _rule_settings(self) -> Any:  # type: ignore[override]
+        return partial(_after_the_rate, [self._arguments[name] for name in self._taken])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "arguments": self._arguments}
+        """Each call has a new chain, so there is none to stay bound to."""
+        return {**super().__getstate__(), "tokens": ()}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
+        self._arguments = saved.get("arguments", {})  # Where 0.2.0 pickled them.
         super().__setstate__(saved)
-        self._arguments = saved["arguments"]
 
     @property
     def learning_rate(self) -> float:
@@ -42,30 +51,26 @@ class Solver(Optimizer):
         """Whether to stop now that progress has stalled, and how to say so."""
         return True, "Stopping."
 
-    def resumed(self, chain: Chain) -> Self:
-        """A copy that goes on with `chain`, from fresh moments if its size is not theirs."""
-        twin = copy.copy(self)
-        if (state := twin._state) is not None:
-            moments = state.moments.on(None)
-            twin._state = None
-            if moments.size == RULES[self._rule].n_moments * chain._structure.n_params:
-                resident = Resident(places.contiguous(moments, chain.dtype))
-                twin._state = State(chain._signature, resident, state.steps)
+    def resumed(self, trainee: Trainee) -> Self:
+        """A copy that goes on with these weights, from fresh moments if its own do not fit."""
+        updater = updater_of(twin := copy.copy(self))
+        if (state := updater.state) is not None:
+            moments, updater.state = state.resident.on(None).astype(trainee.dtype), None
+            if moments.size == prod(moments_shape(self._rule, trainee)):
+                updater.state = OptimizerState.of(trainee.signature, moments, state.steps)
         return twin
 
 
-class AdamSolver(Solver):
-    _rule = "adam"
+def _after_the_rate(others: list[Any], given: Hyperparameters) -> list[Any]:
+    return [given["lr"], *others]
 
-    def _rule_settings(self) -> list[Any]:
-        return [self.lr, *(self._arguments[name] for name in ("beta_1", "beta_2", "epsilon"))]
+
+class AdamSolver(Solver):
+    _rule, _taken = rules.ADAM, ("beta_1", "beta_2", "epsilon")
 
 
 class SgdSolver(Solver):
-    _rule = "sgd"
-
-    def _rule_settings(self) -> list[Any]:
-        return [self.lr, self._arguments["momentum"], self._arguments["nesterovs_momentum"]]
+    _rule, _taken = rules.SGD, ("momentum", "nesterovs_momentum")
 
     @property
     def changes_every_epoch(self) -> bool:

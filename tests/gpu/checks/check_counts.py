@@ -9,7 +9,7 @@ from cases import batch, network, normal
 from oracle import assert_close
 
 import autodispatch as ad
-from autodispatch._routes.cuda import graphs
+from autodispatch._routes.cuda.runtime import graphs
 
 TRAFFIC = "launch", "graph_launch", "h2d", "d2h", "sync"
 

@@ -180,7 +180,7 @@ def test_large_host_batches_whole_and_in_windows(gpu_route, workspace, n_bytes):
 
 
 def test_a_step_with_too_many_members_for_the_mailbox(fused, monkeypatch):
-    monkeypatch.setattr("autodispatch._routes.cuda.fused.MAILBOX_BYTES", 0)
+    monkeypatch.setattr("autodispatch._routes.cuda.runtime.fused.MAILBOX_BYTES", 0)
     ensemble, (x, y) = ad.Ensemble([network(0), network(1)]), batch(21)
     twin = ensemble.copy()
     ensemble.fit(x, y, optimizer=ad.SGD(0.1), epochs=3)

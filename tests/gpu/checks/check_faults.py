@@ -15,8 +15,10 @@ from oracle import assert_close
 from pricing_by_hand import impose_prices
 
 import autodispatch as ad
-from autodispatch._dispatch import environment, installed
-from autodispatch._routes.cuda import ROUTES, doctor, faults
+from autodispatch._dispatch import environment
+from autodispatch._dispatch.profile import installed
+from autodispatch._routes.cuda import ROUTES, doctor
+from autodispatch._routes.cuda.runtime import faults
 
 PRICES = {"cupy-fused": 1, "cupy": 2, "numpy": 3}
 

@@ -10,11 +10,15 @@ from oracle import assert_close, randomised
 
 import autodispatch as ad
 from autodispatch._dispatch import environment
-from autodispatch._routes.cuda import device, geometry
+from autodispatch._ir.problem import Problem, Task
+from autodispatch._programs.chains import chain_graph
+from autodispatch._programs.criterion import Criterion, Term
+from autodispatch._programs.losses import LOSSES, supervised
+from autodispatch._programs.rules import SGD
+from autodispatch._programs.training import Step
+from autodispatch._routes.cuda.plan import geometry
+from autodispatch._routes.cuda.runtime import device
 from autodispatch._routes.registry import ROUTES
-from autodispatch._spec.objective import Objective
-from autodispatch._spec.problem import Problem, Task
-from autodispatch._spec.training import Step
 
 
 def filling(rows_per_block):
@@ -30,9 +34,13 @@ def test_a_training_step_on_each_size_of_block(fused, monkeypatch, rows_per_bloc
     widths = [5, 50, 6] if rows_per_block == 128 else [6, 70, 133, 3]
     net = randomised(ad.mlp(widths, "silu" if rows_per_block == 4 else "relu", seed=0))
     rows = filling(rows_per_block)
-    task = Step(net._structure, Objective("cross_entropy", labels=True, penalised="weights"), "sgd")
+    loss = supervised(chain_graph(net._net.structure), LOSSES["cross_entropy"], labels=True)
+    task = Step(Criterion((Term(loss, (0,)),), loss.parts, penalised="weights"), SGD)
     grid = geometry.grid_for(Problem(task, rows), device.describe().gpu, 1 << 30)
-    assert grid.body.team.rows == rows_per_block or device.describe().gpu.shared_bytes < 99 << 10
+    assert (
+        grid.body.thread_block.rows == rows_per_block
+        or device.describe().gpu.shared_bytes < 99 << 10
+    )
     x, labels = normal(rows, widths[0]), np.arange(rows) % widths[-1]
     options = {"loss": "cross_entropy", "penalty": ad.Penalty(l2=0.01)}
     optimizer = ad.SGD(0.5, 0.5, clip_norm=0.1)
@@ -66,7 +74,7 @@ def test_a_solve_and_its_reverse_pass_match_the_cpu(fused):
 class Shift(Task):
     """x -> y: one assignment whose target overlaps what its other features read."""
 
-    op, dtype = "forward", "float32"
+    label, dtype = "forward", "float32"
 
     def write(self, p):
         tile = p.read(p.rows("x", 40))

@@ -8,9 +8,11 @@ from oracle import assert_close
 
 import autodispatch as ad
 from autodispatch._dispatch import environment
+from autodispatch._ir.problem import Problem
+from autodispatch._programs.catalogue import squared_error
+from autodispatch._programs.rules import SGD
+from autodispatch._programs.training import Step
 from autodispatch._routes.registry import ROUTES
-from autodispatch._spec.problem import Problem
-from autodispatch._spec.training import Step
 
 
 def test_the_last_batch_of_a_huge_array(gpu_route):
@@ -19,9 +21,9 @@ def test_the_last_batch_of_a_huge_array(gpu_route):
     last_x, last_y = normal(size, width), normal(size, 1)
     x, y = cp.empty((rows, width), np.float32), cp.empty((rows, 1), np.float32)
     x[-size:], y[-size:] = cp.asarray(last_x), cp.asarray(last_y)
-    task = Step(net._structure, rule="sgd")
-    problem = Problem(task, size, extents=(("x", 1, rows), ("y", 1, rows)))
-    given = {"weights": np.array(net.params), "x": x, "y": y}
+    task = Step(squared_error(net._net.structure), SGD)
+    problem = Problem(task, size, extents=(("x0_0", 1, rows), ("x1_0", 1, rows)))
+    given = {"weights0": np.array(net.params), "x0_0": x, "x1_0": y}
     for operand in task.program.operands:
         if operand.name not in given:
             given[operand.name] = np.zeros(problem.shape(operand), operand.dtype)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from autodispatch._dispatch import environment
-from autodispatch._dispatch.cost import CostModel
+from autodispatch._dispatch.cost.model import CostModel
 
 
 def impose_prices(monkeypatch, seconds, copy_seconds=0.0):

@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from autodispatch._graph.pointwise import SOFTPLUS_LINEAR_FROM
 from autodispatch._interop.assembly import Linear
 from autodispatch._interop.limits import MAX_BRANCH_TERMS, affordable, at_most
 from autodispatch._interop.onnx_graph import identities
 from autodispatch._interop.onnx_graph.identities import Mix, arguments, expand
 from autodispatch._interop.onnx_graph.lowering import activation, lower, then
 from autodispatch._interop.onnx_graph.sums import Steps, Sum, Term, equal, line, ratio, uniform
+from autodispatch._programs.activations import SOFTMAX
 from autodispatch._routes.places import Array
-from autodispatch._spec.activations import SOFTMAX, SOFTPLUS_LINEAR_FROM
 
 #: max(z, c) becomes relu(z - c) + c, whose rounding error grows with c.
 _LARGEST_BOUND = 10

@@ -6,9 +6,9 @@ from autodispatch._interop.assembly import Affine, Linear, Step
 from autodispatch._interop.limits import MAX_BRANCH_TERMS, affordable
 from autodispatch._interop.onnx_graph.identities import Mix, arguments, expand
 from autodispatch._interop.onnx_graph.sums import Steps, Sum, Term, cancelling, equal, uniform
-from autodispatch._models.layers import ELU, Activation, LeakyReLU
+from autodispatch._models.parts.layers import ELU, Activation, LeakyReLU
+from autodispatch._programs.activations import ACTIVATIONS, SOFTMAX
 from autodispatch._routes.places import Array
-from autodispatch._spec.activations import ACTIVATIONS, SOFTMAX
 
 
 def activation(function: str, constant: float = 0.0) -> Activation | None:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autodispatch._ir.expr import Apply, Constant, Expr, nodes
 from autodispatch._routes.places import Array
-from autodispatch._spec.expr import Apply, Constant, Expr, nodes
 
 
-def _erfc(x: Array, out: Array = None) -> Array:
-    from scipy.special import erfc
+def _special(name: str, x: Array, out: Array = None) -> Array:
+    import scipy.special
 
-    return erfc(x, out=out)
+    return getattr(scipy.special, name)(x, out=out)
 
 
 def _step(x: Array, out: Array = None) -> Array:
@@ -38,7 +38,12 @@ def _against_row(ufunc: np.ufunc, row: Array, x: Array, _: Array, out: Array = N
 #: NumPy 2.4's maximum and minimum do not vectorise against a scalar. Against a row of it they took
 #: 0.76 of the time at this width and 0.48 at 128, but 3 times as long at 4 (float32, Skylake).
 _LEAST_ROW_WIDTH = 32
-_NOT_UFUNCS: dict[str, Callable[..., Array]] = {"erfc": _erfc, "step": _step, "where": _where}
+_NOT_UFUNCS: dict[str, Callable[..., Array]] = {
+    "erf": partial(_special, "erf"),
+    "erfc": partial(_special, "erfc"),
+    "step": _step,
+    "where": _where,
+}
 
 
 class _Instruction(NamedTuple):
@@ -67,7 +72,8 @@ class Formulas:
         self._instructions = []
         for node in applied:
             uses.subtract(node.args)
-            dead = [a for a in node.args if not uses[a] and (a in applied or a is disposable)]
+            own = (a for a in node.args if isinstance(a, Apply) or a is disposable)
+            dead = [a for a in own if not uses[a]]
             fit = [a for a in dead if (a.dtype, a.width) == (node.dtype, node.width)]
             indices = ([slots[arg] for arg in args] for args in (node.args, dead, fit))
             self._instructions.append(_Instruction(_function(node), *indices))

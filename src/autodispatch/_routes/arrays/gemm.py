@@ -5,17 +5,18 @@ full one, and so does a partly filled wave of tiles across a GPU's multiprocesso
 library picks is unknown, so several sizes are counted, and the fit weighs them.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 
-from autodispatch._routes.census import census
+from autodispatch._ir.counts import count_operations
+from autodispatch._ir.program import Program
+from autodispatch._ir.sizes import ceil_div, round_up
 from autodispatch._routes.protocol import Work
-from autodispatch._routes.sizes import ceil_div, round_up
-from autodispatch._spec.program import Program
 
 #: m, n, k, and how many such products there are.
 Gemm = tuple[int, int, int, float]
+Uses = dict[tuple[int, int], float]
 
 _TILE_SIDES = (32, 64, 128)
 #: A tile's loads, as multiply-adds for each element of its two edges. Small tiles load more.
@@ -27,17 +28,17 @@ _CACHED_DEPTH = 8192
 
 
 @lru_cache(maxsize=512)
-def _distinct(program: Program) -> tuple[Counter[tuple[int, int]], Counter[tuple[int, int]]]:
+def _distinct(program: Program) -> tuple[Uses, Uses]:
     """How often each (inputs, outputs) is multiplied by, and how often it is accumulated."""
-    body = census(program)[0]
-    multiplied: Counter[tuple[int, int]] = Counter()
-    accumulated: Counter[tuple[int, int]] = Counter()
+    body = count_operations(program)[0]
+    multiplied: Uses = defaultdict(float)
+    accumulated: Uses = defaultdict(float)
     for matrix, runs in body.products:
-        multiplied[matrix.n_in, matrix.n_out] += round(runs)
+        multiplied[matrix.n_in, matrix.n_out] += runs
     for matrix, runs in body.pullbacks:
-        multiplied[matrix.n_out, matrix.n_in] += round(runs)
+        multiplied[matrix.n_out, matrix.n_in] += runs
     for matrix, runs in body.accumulations:
-        accumulated[matrix.n_in, matrix.n_out] += round(runs)
+        accumulated[matrix.n_in, matrix.n_out] += runs
     return multiplied, accumulated
 
 

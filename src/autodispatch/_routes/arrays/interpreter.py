@@ -1,16 +1,15 @@
 """Executes a program with one array operation for all the rows and members of a chunk."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from autodispatch._routes.arrays.script import Evaluator, Script
-from autodispatch._routes.places import Array
-from autodispatch._spec.expr import Expr
-from autodispatch._spec.problem import Problem
-from autodispatch._spec.program import (
+from autodispatch._ir.expr import Expr
+from autodispatch._ir.problem import Problem
+from autodispatch._ir.program import (
     BATCH,
     ITERATION,
     MEMBER,
@@ -20,6 +19,7 @@ from autodispatch._spec.program import (
     Case,
     Extent,
     Feature,
+    Gather,
     Location,
     Map,
     Matrix,
@@ -28,6 +28,7 @@ from autodispatch._spec.program import (
     Read,
     Repeat,
     Statement,
+    SumRows,
     Tile,
     Total,
     View,
@@ -35,6 +36,9 @@ from autodispatch._spec.program import (
     While,
     Write,
 )
+from autodispatch._ir.sums import plan_gradient
+from autodispatch._routes.arrays.script import Evaluator, Script
+from autodispatch._routes.places import Array
 
 
 class Interpreter:
@@ -49,7 +53,7 @@ class Interpreter:
     ) -> None:
         self.script, self.program, self.problem, self.xp = script, script.program, problem, xp
         self.arrays = dict(zip(self.program.operands, arrays, strict=True))
-        self.values: dict[Expr, Array] = {BATCH: np.int64(problem.rows)}
+        self.values: dict[Expr, Array] = {BATCH: np.int64(problem.batch_rows)}
         self.rows = self.members = slice(0)
         #: For an operand that holds only a window of rows, the first of them.
         self.origins: dict[Operand, int] = {}
@@ -67,25 +71,34 @@ class Interpreter:
             self.values[ITERATION] = np.int64(iteration)
             self.started.clear()
             self.totals.clear()
-            first_row, n_rows = map(int, self._evaluate(self.script.row_range))
-            for window in self._windows(range(first_row, first_row + n_rows)):
-                for self.members in groups:
-                    for row in window[::capacity]:
-                        self.rows = slice(row, min(row + capacity, window.stop))
-                        self._execute(program.body)
+            for start, end in plan_gradient(program).zeroed:
+                self._gradient[..., start:end].fill(0)
+            for window in self._windows():
+                for rows, row_range in self.script.row_ranges.items():
+                    first_row, n_rows = map(int, self._evaluate(row_range))
+                    begin, end = max(first_row, window.start), min(first_row + n_rows, window.stop)
+                    for self.members in groups:
+                        for row in range(begin, end, capacity):
+                            self.rows = slice(row, min(row + capacity, end))
+                            self._execute(rows.body)
             for self.members in groups:
                 self._finish()
             for one, other in program.swaps:
                 self.arrays[one], self.arrays[other] = self.arrays[other], self.arrays[one]
 
-    def _windows(self, rows: range) -> Iterable[range]:
-        """Runs of rows that cover `rows`. The operands need hold only one of them at a time."""
-        return [rows]
+    def _windows(self) -> Iterable[range]:
+        """Runs that cover all the rows. The operands need hold only one of them at a time."""
+        return [range(sys.maxsize)]
+
+    @property
+    def _gradient(self) -> Array:
+        return self.arrays[self.program.gradient]  # type: ignore[index]
 
     def _finish(self) -> None:
         program = self.program
-        if program.gradient is not None and not self.started:
-            self._vectors(program.gradient).fill(0)
+        for matrix in plan_gradient(program).alone:
+            if (matrix, self.members.start) not in self.started:
+                self._vectors(matrix.operand)[..., matrix.start : matrix.stop].fill(0)
         for total in program.totals:
             value = self.totals.get((total, self.members.start))
             self.values[total] = self.xp.zeros((1, 1, 1)) if value is None else value
@@ -101,6 +114,11 @@ class Interpreter:
                     self._product(statement)
                 case Accumulate():
                     self._accumulate(statement)
+                case SumRows(target, delta):
+                    rows = self._spread(self._leaf(delta), delta.width)
+                    self._leaf(target)[...] += rows.sum(axis=1, keepdims=True)
+                case Gather():
+                    self._gather(statement)
                 case Read(tile, location):
                     self._read(tile, location, self._formulas(statement))
                 case Write():
@@ -146,9 +164,7 @@ class Interpreter:
             return self.xp.arange(self.rows.start, self.rows.stop).reshape(1, -1, 1)
         return self.xp.arange(self.members.start, self.members.stop).reshape(-1, 1, 1)
 
-    def _vectors(self, operand: Operand | None) -> Array:
-        if operand is None:
-            raise TypeError("the program uses weights or a gradient that it did not declare")
+    def _vectors(self, operand: Operand) -> Array:
         array = self.arrays[operand]
         return array if len(array) == 1 else array[self.members]
 
@@ -191,14 +207,23 @@ class Interpreter:
         whole[..., target.start : target.start + target.width] = value
         self.values[root] = whole
 
-    def _layer(self, operand: Operand | None, matrix: Matrix) -> tuple[Array, Array]:
-        vectors = self._vectors(operand)
+    def _gather(self, statement: Gather) -> None:
+        table = self._leaf(statement.table).reshape(statement.target.width, -1)
+        terms = self._leaf(statement.source)[..., table]
+        terms = self.xp.where(table < 0, terms.dtype.type(0), terms)
+        is_copy = statement.n_terms == 1
+        self.values[statement.target] = (
+            terms[..., 0] if is_copy else getattr(terms, statement.op)(3)
+        )
+
+    def _layer(self, matrix: Matrix) -> tuple[Array, Array]:
+        vectors = self._vectors(matrix.operand)
         w = vectors[:, 0, matrix.start : matrix.bias_start]
         b = vectors[:, :, matrix.bias_start : matrix.stop]
         return w.reshape(len(w), matrix.n_in, matrix.n_out), b
 
     def _product(self, statement: Product) -> None:
-        w, b = self._layer(self.program.weights, statement.matrix)
+        w, b = self._layer(statement.matrix)
         w = w.swapaxes(1, 2) if statement.transposed else w
         z = self._multiply(self._leaf(statement.source), w)
         if statement.matrix.bias and not statement.transposed:
@@ -211,9 +236,10 @@ class Interpreter:
         matrix = statement.matrix
         source = self._spread(self._leaf(statement.source), matrix.n_in).swapaxes(1, 2)
         delta = self._spread(self._leaf(statement.delta), matrix.n_out)
-        dw, db = self._layer(self.program.gradient, matrix)
-        is_first = (matrix, self.members.start) not in self.started
-        self.started.add((matrix, self.members.start))
+        dw, db = self._layer(matrix)
+        key = matrix, self.members.start
+        is_first = key not in self.started and matrix in plan_gradient(self.program).alone
+        self.started.add(key)
         self._multiply_into(dw, source, delta, is_first)
         if matrix.bias:
             ones = self.xp.ones((1, 1, delta.shape[1]), delta.dtype)

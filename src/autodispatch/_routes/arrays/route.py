@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from autodispatch._ir.problem import Problem
 from autodispatch._routes.arrays.blas import blas_threads
 from autodispatch._routes.arrays.interpreter import Interpreter
 from autodispatch._routes.arrays.script import Script, bytes_per_row
 from autodispatch._routes.arrays.work import NUMPY_ESTIMATES, numpy_work
-from autodispatch._routes.cpu import availability
+from autodispatch._routes.cpu.runtime import availability
 from autodispatch._routes.machine import Machine
 from autodispatch._routes.protocol import Device, Plan, Work
-from autodispatch._spec.problem import Problem
 
 #: Larger chunks only push tiles out of the caches, and delay Ctrl-C.
 _CHUNK_BYTES = 32 << 20
@@ -41,7 +41,7 @@ class NumpyRoute:
         shapes = [problem.shape(operand) for operand in script.program.operands]
         workspace_bytes = min(machine.workspace_bytes, _CHUNK_BYTES)
         threads = blas_threads(machine.threads)
-        float_mode = _training_mode() if problem.task.op == "step" else nullcontext
+        float_mode = _training_mode() if problem.task.updates_weights else nullcontext
 
         def run(*args: Any) -> None:
             with np.errstate(all="ignore"), threads, float_mode():
@@ -56,6 +56,6 @@ def _training_mode() -> Callable[[], AbstractContextManager[None]]:
     if reason := availability.failure():
         availability.warn_of(reason)
         return nullcontext
-    from autodispatch._routes.cpu.runtime import flushing_denormals
+    from autodispatch._routes.cpu.runtime.native import flushing_denormals
 
     return flushing_denormals

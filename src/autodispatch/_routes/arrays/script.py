@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Protocol
 
-from autodispatch._routes.arrays.formulas import Formulas
-from autodispatch._routes.places import Array
-from autodispatch._spec.expr import INDEX, Expr, as_expr
-from autodispatch._spec.liveness import lifetimes, pack
-from autodispatch._spec.problem import ITEMSIZE
-from autodispatch._spec.program import (
+from autodispatch._ir.expr import INDEX, Expr, as_expr
+from autodispatch._ir.liveness import lifetimes, pack
+from autodispatch._ir.problem import ITEMSIZE
+from autodispatch._ir.program import (
     MEMBER,
     ROW,
     Block,
     Compound,
+    ForRows,
+    Gather,
     Product,
     Program,
     Read,
@@ -22,7 +22,10 @@ from autodispatch._spec.program import (
     Tile,
     Write,
     formulas,
+    walk,
 )
+from autodispatch._routes.arrays.formulas import Formulas
+from autodispatch._routes.places import Array
 
 #: Room for the temporaries of a formula, in arrays the size of the widest tile.
 _TEMPORARIES = 3
@@ -44,7 +47,7 @@ Compiler = Callable[[Sequence[Expr], Expr | None], Evaluator]
 class Script:
     def __init__(self, program: Program, compile_formulas: Compiler = Formulas) -> None:
         self.program = program
-        self.row_range = Formulas([program.first_row, program.n_rows])
+        self.row_ranges = {rows: Formulas(formulas(rows)) for rows in program.row_sets}
         self.evaluators: dict[Statement, Evaluator] = {}
         self.deaths: dict[Statement, list[Tile]] = defaultdict(list)
         for block in (program.body, program.finish):
@@ -60,7 +63,8 @@ class Script:
             if isinstance(statement, Read | Write):
                 # These two usually become slices, so the interpreter makes them only if it must.
                 roots = [_UNUSED if root in (ROW, MEMBER) else root for root in roots]
-            self.evaluators[statement] = compile_formulas(roots, disposable)
+            if not isinstance(statement, ForRows):
+                self.evaluators[statement] = compile_formulas(roots, disposable)
             if isinstance(statement, Compound):
                 self._compile(statement.body, compile_formulas)
 
@@ -70,4 +74,6 @@ def bytes_per_row(program: Program) -> int:
     """The most memory that the interpreter holds for each row of a chunk."""
     sizes = {tile: tile.width * ITEMSIZE[tile.dtype] for tile in lifetimes(program.body)}
     live_bytes = pack(program.body, sizes.__getitem__)[1]
-    return live_bytes + _TEMPORARIES * max(sizes.values(), default=1)
+    gathers = (each for each, _ in walk(program.body) if isinstance(each, Gather))
+    gathered = [each.n_terms * sizes[each.target] for each in gathers]
+    return live_bytes + _TEMPORARIES * max([1, *sizes.values(), *gathered])

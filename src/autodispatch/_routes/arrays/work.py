@@ -2,12 +2,12 @@
 
 import math
 
+from autodispatch._ir.counts import count_operations
+from autodispatch._ir.problem import ITEMSIZE, Problem
+from autodispatch._ir.sizes import share_beyond
 from autodispatch._routes.arrays.gemm import Gemm, gemms, operand_work, tile_work
-from autodispatch._routes.census import census
 from autodispatch._routes.machine import Gpu, Machine
 from autodispatch._routes.protocol import Work
-from autodispatch._routes.sizes import share_beyond
-from autodispatch._spec.problem import ITEMSIZE, Problem
 
 #: With OpenBLAS: the geometric mean of a 3.6 GHz Zen 5's fit and a quarter of a 2 GHz Skylake's.
 NUMPY_ESTIMATES = {
@@ -90,7 +90,7 @@ class _Chunks:
         ]
 
     def common_work(self) -> Work:
-        body, finish = census(self.program)
+        body, finish = count_operations(self.program)
         return {
             "call": 1,
             "statements": self.count * body.statements + self.finishes * finish.statements,
@@ -102,7 +102,7 @@ class _Chunks:
 
 def numpy_work(problem: Problem, machine: Machine, chunk_bytes: int, bytes_per_row: int) -> Work:
     chunks = _Chunks(problem, chunk_bytes, bytes_per_row)
-    body, finish = census(chunks.program)
+    body, finish = count_operations(chunks.program)
     work = chunks.common_work()
     work["operations"] = chunks.count * body.operations + chunks.finishes * finish.operations
     work["row_loops"] = chunks.n_rows * body.statements
@@ -119,8 +119,7 @@ def numpy_work(problem: Problem, machine: Machine, chunk_bytes: int, bytes_per_r
     work["serial_multiply_adds"] = narrowness * serial
     tile_bytes = chunks.rows * chunks.members * bytes_per_row
     work["uncached"] = work["arithmetic"] * share_beyond(_CACHED_BYTES, tile_bytes)
-    weights = chunks.program.weights
-    vector_bytes = 0 if weights is None else 4 * chunks.size * chunks.members * weights.width
+    vector_bytes = 4 * chunks.size * chunks.members * chunks.program.n_weights
     live_bytes = _LIVE_VECTORS * vector_bytes
     work["uncached_finish"] = work["finish"] * share_beyond(_CACHED_BYTES, live_bytes)
     for count, counts in ((chunks.n_rows, body), (chunks.n_vectors, finish)):
@@ -134,7 +133,7 @@ def numpy_work(problem: Problem, machine: Machine, chunk_bytes: int, bytes_per_r
 
 def cupy_work(problem: Problem, gpu: Gpu, chunk_bytes: int, bytes_per_row: int) -> Work:
     chunks = _Chunks(problem, chunk_bytes, bytes_per_row)
-    body, finish = census(chunks.program)
+    body, finish = count_operations(chunks.program)
     work = chunks.common_work() | tile_work(chunks.products, chunks.members, gpu.n_multiprocessors)
     work["products"] = chunks.count * sum(runs for _, runs in body.matrices)
     work["functions"] = chunks.n_rows * body.functions + chunks.n_vectors * finish.functions

@@ -46,10 +46,8 @@ class Frame(IntEnum):
     STOP = 3
     MEMBER = 4
     ITERATION = 5
-    FIRST_ROW = 6
-    N_ROWS = 7
     #: The address of each operand's data.
-    OPERANDS = 8
+    OPERANDS = 6
 
 
 class Pool(IntEnum):
@@ -77,38 +75,54 @@ class Worker(IntEnum):
     SIZE = CACHE_LINE // 8
 
 
-class Door(IntEnum):
-    """A kind of call that needs no Python. From SLOTS on: its arguments, then its results."""
+class Signature(IntEnum):
+    """A kind of call that needs no Python. From SLOTS on: its arguments, results and constants."""
 
     HEADER = 0
     ARRAY_TYPE = 1
     NEW_ARRAY = 2
     BYTE_DTYPE = 3
-    N_ARGUMENTS = 4
-    N_RESULTS = 5
-    SLOTS = 6
+    #: A context variable, and the object that it must hold.
+    VARIABLE = 4
+    SETTINGS = 5
+    #: The names of the two attributes that lead from a holder to its array.
+    PATH = 6
+    #: Whether the results come as a tuple. Otherwise there is one.
+    IS_TUPLE = 8
+    N_ARGUMENTS = 9
+    N_RESULTS = 10
+    N_CONSTANTS = 11
+    SLOTS = 12
 
 
 class Slot(IntEnum):
     KIND = 0
-    #: The object itself, or an array's dtype.
+    #: The very object, or the type that an argument must have; for a constant, its data.
     OBJECT = 1
-    #: An operand that comes with the object, or 0.
-    CARRIED = 2
-    #: Which of the plan's operands the array, the float or what is carried is.
-    POSITION = 3
-    N_BYTES = 4
-    N_AXES = 5
-    SHAPE = 6
+    #: Which of the plan's operands it is, or -1. For a GIVEN result, which argument.
+    POSITION = 2
+    DTYPE = 3
+    #: If not 0, what every element of an int64 argument must be below.
+    BOUND = 4
+    N_BYTES = 5
+    N_AXES = 6
+    SHAPE = 7
     SIZE = SHAPE + MOST_AXES
 
 
 class SlotKind(IntEnum):
     SAME = 0
-    ARRAY = 1
-    OUT = 2
-    FLOAT = 3
-    ALIGNED = 4
+    #: A Python float, which is an operand of one float64.
+    FLOAT = 1
+    ARRAY = 2
+    #: An argument that is written, and overlaps no other.
+    OUT = 3
+    #: An argument whose array lies at the end of the signature's PATH.
+    HOLDER = 4
+    #: A result that starts on a cache line.
+    ALIGNED = 5
+    #: A result that is one of the arguments.
+    GIVEN = 6
 
 
 class ArrayWord(IntEnum):

@@ -1,27 +1,29 @@
 """The `numba` and `numba-threads` routes: the same kernels, on one thread or on several."""
 
-import sys
 from collections.abc import Mapping
-from functools import lru_cache, partial
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING
 
-from autodispatch._routes.cpu import availability
+from autodispatch._ir.fingerprint import fingerprint
+from autodispatch._ir.problem import Problem
+from autodispatch._ir.program import Program
 from autodispatch._routes.cpu.abi import Header
-from autodispatch._routes.cpu.amounts import ESTIMATES
-from autodispatch._routes.cpu.geometry import Form, geometry
-from autodispatch._routes.cpu.schedule import Schedule, schedule
-from autodispatch._routes.cpu.work import count_work
+from autodispatch._routes.cpu.plan.amounts import ESTIMATES
+from autodispatch._routes.cpu.plan.geometry import Form, geometry
+from autodispatch._routes.cpu.plan.schedule import Schedule, schedule
+from autodispatch._routes.cpu.plan.work import count_work
+from autodispatch._routes.cpu.runtime import availability
 from autodispatch._routes.machine import Machine, target
 from autodispatch._routes.protocol import CompileFailed, Device, Plan, Work
-from autodispatch._spec.problem import Problem, Task
 
 if TYPE_CHECKING:
-    from autodispatch._routes.cpu.compiler import Definer, Library
+    from autodispatch._routes.cpu.runtime.compiler import Definer, Library
 
 #: In seconds. Under a few microseconds, keeping the GIL is kinder to other threads than competing
 #: for it. Ctrl-C must not wait for long, even on a machine that is slower than the estimates.
 _RELEASE_GIL_FROM, _INTERRUPTIBLE_FROM = 3e-6, 0.1
+_MOST_LIBRARIES = 256
+_libraries: dict[str, "Library"] = {}
 
 
 class NumbaRoute:
@@ -46,14 +48,14 @@ class NumbaRoute:
     def plan(self, problem: Problem, machine: Machine) -> Plan:
         if reason := self.check():
             raise CompileFailed(reason)
-        from autodispatch._routes.cpu.runtime import runtime
+        from autodispatch._routes.cpu.runtime.native import runtime
 
         program, plan = problem.task.program, self._schedule(problem, machine)
         launches = problem.steps if program.repeats else 1
         fixed = {
             Header.N_OPERANDS: len(program.operands),
             Header.RELEASES_GIL: launches * plan.seconds > _RELEASE_GIL_FROM,
-            Header.ROWS: problem.rows,
+            Header.ROWS: problem.batch_rows,
             Header.MEMBERS: problem.members,
             Header.MEMBER_THREADS: plan.member_threads,
             Header.SLABS: plan.slabs,
@@ -63,19 +65,23 @@ class NumbaRoute:
         words = [fixed.get(word, 0) for word in Header if word is not Header.OPERANDS]
         for operand in program.operands:
             words += [*problem.shape(operand)[:2], *problem.strides(operand)]
-        library = _kernel(problem.task, plan.geometry.body.form)
+        library = _kernel(program, plan.geometry.body.form)
         return runtime().plan(library, words, plan.seconds > _INTERRUPTIBLE_FROM)
 
 
-@lru_cache(maxsize=256)
-def _kernel(task: Task, form: Form) -> "Library":
-    from autodispatch._routes.cpu import compiler
+def _kernel(program: Program, form: Form) -> "Library":
+    """Programs that differ only in their constants, or in who wrote them, share one."""
+    from autodispatch._routes.cpu.runtime import compiler
 
     def definer() -> "Definer":
         from autodispatch._routes.cpu.codegen.kernel import define_kernel
 
-        layout = geometry(task.program, target().vectors, form)
-        return partial(define_kernel, task.program, layout, target())
+        return partial(define_kernel, program, geometry(program, target().vectors, form), target())
 
-    source = Path(str(sys.modules[type(task).__module__].__file__))
-    return compiler.load(f"{task!r}, {form.name}", definer, source)
+    key = f"{fingerprint(program)} {form.name}"
+    if (library := _libraries.pop(key, None)) is None:
+        library = compiler.load(key, definer)
+    _libraries[key] = library  # Now the latest used.
+    for stale in list(_libraries)[:-_MOST_LIBRARIES]:
+        _libraries.pop(stale, None)
+    return library

@@ -3,7 +3,8 @@
 from importlib import metadata
 from typing import NamedTuple
 
-from autodispatch._routes.cuda import ROUTES, device
+from autodispatch._routes.cuda import ROUTES
+from autodispatch._routes.cuda.runtime import device
 
 _NEWEST_CUDA = 13
 _DRIVER_CHECK = "nvidia-smi"

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
+from autodispatch._ir.problem import Problem
 from autodispatch._routes.arrays.script import bytes_per_row
 from autodispatch._routes.arrays.work import CUPY_ESTIMATES, cupy_work
-from autodispatch._routes.cuda import device, faults
+from autodispatch._routes.cuda.runtime import device, faults
 from autodispatch._routes.machine import Gpu, Machine
 from autodispatch._routes.protocol import Declined, Device, Fault, Plan, Work
-from autodispatch._spec.problem import Problem
 
 
 def _scratch_bytes(machine: Machine) -> int:
@@ -53,7 +53,7 @@ class GpuRoute(ABC):
 
     def _require_agreement(self) -> None:
         if self.unavailable() is None and not self._agrees:
-            from autodispatch._routes.cuda.comparison import disagreement
+            from autodispatch._routes.cuda.runtime.comparison import disagreement
 
             if complaint := disagreement(self.unchecked_plan):
                 faults.set_aside[self.name] = f"route {self.name!r} is set aside: {complaint}"
@@ -85,12 +85,12 @@ class FusedRoute(GpuRoute):
     }
 
     def work(self, problem: Problem, machine: Machine) -> Work:
-        from autodispatch._routes.cuda.work import fused_work
+        from autodispatch._routes.cuda.plan.work import fused_work
 
         return fused_work(problem, _gpu_of(machine), _scratch_bytes(machine))
 
     def unchecked_plan(self, problem: Problem, scratch_bytes: int) -> Plan:
-        from autodispatch._routes.cuda.fused import FusedPlan
+        from autodispatch._routes.cuda.runtime.fused import FusedPlan
 
         return FusedPlan(problem, scratch_bytes)
 
@@ -104,6 +104,6 @@ class CupyRoute(GpuRoute):
         return cupy_work(problem, _gpu_of(machine), _scratch_bytes(machine), row_bytes)
 
     def unchecked_plan(self, problem: Problem, scratch_bytes: int) -> Plan:
-        from autodispatch._routes.cuda.stepwise import StepwisePlan
+        from autodispatch._routes.cuda.runtime.stepwise import StepwisePlan
 
         return StepwisePlan(problem, scratch_bytes)

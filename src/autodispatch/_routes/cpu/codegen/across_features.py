@@ -4,8 +4,22 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, reduce
 
-from autodispatch._routes.cpu.codegen.code import BIT, WORD, Index, Int, Pointer, Value
-from autodispatch._routes.cpu.codegen.context import Context
+from autodispatch._ir.expr import Expr, nodes
+from autodispatch._ir.program import (
+    ROW,
+    Accumulate,
+    Feature,
+    Map,
+    Matrix,
+    Product,
+    Read,
+    SumRows,
+    Tile,
+    View,
+    Write,
+)
+from autodispatch._ir.sizes import ceil_div, round_up
+from autodispatch._routes.cpu.codegen.code import BIT, WORD, Index, Int, Pointer, Type, Value
 from autodispatch._routes.cpu.codegen.emitter import (
     Emitter,
     Spot,
@@ -18,21 +32,7 @@ from autodispatch._routes.cpu.codegen.products import in_parts
 from autodispatch._routes.cpu.codegen.queues import Queue
 from autodispatch._routes.cpu.codegen.simd import TYPES
 from autodispatch._routes.cpu.codegen.sweeps import Share, sweep
-from autodispatch._routes.cpu.geometry import QUEUE_ROWS, Scratch
-from autodispatch._routes.sizes import ceil_div, round_up
-from autodispatch._spec.expr import Expr, nodes
-from autodispatch._spec.program import (
-    ROW,
-    Accumulate,
-    Feature,
-    Map,
-    Matrix,
-    Product,
-    Read,
-    Tile,
-    View,
-    Write,
-)
+from autodispatch._routes.cpu.plan.geometry import QUEUE_ROWS
 
 #: A short pass that reduces keeps this many partial results, or it would wait on each addition.
 _PARTIAL_SUMS = 4
@@ -42,12 +42,21 @@ _SHORT = 6
 class AcrossFeatures(Emitter):
     """A whole tile is padded, and its padding is garbage that no sum may take in."""
 
-    def __init__(self, context: Context, layout: Scratch, scratch: Pointer) -> None:
-        super().__init__(context, layout, scratch)
+    def begin_slab(self, gradient: Pointer) -> None:
+        super().begin_slab(gradient)
         self._queues = {
-            matrix: Queue(self.simd, matrix, layout, scratch, self.element)
-            for matrix in layout.queues
+            matrix: Queue(self.simd, matrix, self.layout, self.scratch, self.element)
+            for matrix in self.layout.queues
         }
+
+    def can_share(self, statement: Map | Product | Accumulate) -> bool:
+        return not isinstance(statement, Accumulate)
+
+    def each_unit(self) -> AbstractContextManager[Index]:
+        return self._each_row()
+
+    def unit_type(self, tile: Tile) -> Type:
+        return stored_type(tile)
 
     def _each_row(self, step: int = 1) -> AbstractContextManager[Index]:
         if self.layout.block_rows == 1:
@@ -62,7 +71,7 @@ class AcrossFeatures(Emitter):
         feature = spot.feature if variable.width > 1 else 0
         if isinstance(variable, Tile):
             return self.tile_at(variable, feature, spot.row)
-        return self.vectors[variable.operand] + variable.start + feature
+        return self.origin(variable) + feature
 
     def load(self, leaf: Expr, spot: Spot) -> Value:
         if isinstance(leaf, Feature):
@@ -133,7 +142,7 @@ class AcrossFeatures(Emitter):
                 value = self.builder.extract_element(value, WORD(0))
             finish(Spot(row, feature, count), value)
 
-        weights, group = self.context.vector(self.context.program.weights), self.layout.row_unit
+        weights, group = self.origin(statement.matrix), self.layout.row_unit
         groups = Groups(self.simd, statement.matrix, weights, group, self._each_row, deliver)
         if statement.transposed:
             groups.backward(self.lines(statement.source))
@@ -146,13 +155,25 @@ class AcrossFeatures(Emitter):
             self._queues[statement.matrix].append(*(self.tile_at(tile, row=row) for tile in tiles))
         self._flush(statement.matrix, QUEUE_ROWS)
 
+    def sum_rows(self, statement: SumRows) -> None:
+        simd, target = self.simd, self.origin(statement.target)
+
+        def add(feature: Index, count: int) -> None:
+            def include(total: Value, spot: Spot) -> Value:
+                return simd.add(total, simd.load(self.tile_at(statement.delta, feature, spot.row)))
+
+            total = self._over_rows(simd.load(target + feature, count), include)
+            simd.store(target + feature, total, count)
+
+        in_parts(self.code, statement.delta.width, simd.lanes, add)
+
     def _flush(self, matrix: Matrix, at_least: int) -> None:
         queue = self._queues[matrix]
         with self.code.when(queue.length[0] >= at_least):
             queue.empty_into(self.accumulator(matrix))
 
     def end_slab(self) -> None:
-        for matrix in self._queues:
+        for matrix in self.layout.queues:
             self._flush(matrix, 1)
         super().end_slab()
 

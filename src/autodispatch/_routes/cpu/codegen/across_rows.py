@@ -6,20 +6,11 @@ The price is a transpose of what enters and leaves.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cached_property
 
-from autodispatch._routes.cpu.abi import OperandWord
-from autodispatch._routes.cpu.codegen.code import BIT, BYTE, WORD, Index, Int, Pointer, Value, word
-from autodispatch._routes.cpu.codegen.context import Context
-from autodispatch._routes.cpu.codegen.emitter import Emitter, Spot
-from autodispatch._routes.cpu.codegen.products import Strided
-from autodispatch._routes.cpu.codegen.row_products import Panels
-from autodispatch._routes.cpu.codegen.simd import TYPES
-from autodispatch._routes.cpu.codegen.transposes import Transfer
-from autodispatch._routes.cpu.geometry import Scratch
-from autodispatch._routes.cpu.tiling import MOST_COLUMNS, wants_dots
-from autodispatch._spec.expr import Expr
-from autodispatch._spec.problem import ITEMSIZE
-from autodispatch._spec.program import (
+from autodispatch._ir.expr import Expr
+from autodispatch._ir.problem import ITEMSIZE
+from autodispatch._ir.program import (
     MEMBER,
     ROW,
     Accumulate,
@@ -30,11 +21,31 @@ from autodispatch._spec.program import (
     Operand,
     Product,
     Read,
+    SumRows,
     Tile,
     View,
     Write,
     walk,
 )
+from autodispatch._routes.cpu.abi import OperandWord
+from autodispatch._routes.cpu.codegen.code import (
+    BIT,
+    BYTE,
+    WORD,
+    Index,
+    Int,
+    Pointer,
+    Type,
+    Value,
+    word,
+)
+from autodispatch._routes.cpu.codegen.emitter import Emitter, Spot
+from autodispatch._routes.cpu.codegen.products import Strided, dot_tile, in_parts
+from autodispatch._routes.cpu.codegen.row_products import Panels
+from autodispatch._routes.cpu.codegen.simd import TYPES
+from autodispatch._routes.cpu.codegen.transposes import Transfer
+from autodispatch._routes.cpu.plan.geometry import pack_key
+from autodispatch._routes.cpu.plan.tiling import IN_FLIGHT, MOST_COLUMNS, tile_height, wants_dots
 
 #: On Zen 5, prefetching rows saved up to half the time for 8 MB, and added a tenth for 1 MB.
 _PREFETCH_FROM_BYTES = 2 << 20
@@ -43,20 +54,33 @@ _PREFETCH_FROM_BYTES = 2 << 20
 class AcrossRows(Emitter):
     """Lanes beyond the block's last row repeat that row, so they need a mask only in sums."""
 
-    def __init__(self, context: Context, layout: Scratch, scratch: Pointer) -> None:
-        super().__init__(context, layout, scratch)
-        body = [statement for statement, _ in walk(context.program.body)]
+    @cached_property
+    def _streamed(self) -> dict[Tile, Location]:
+        """Inputs whose next block is prefetched behind the arithmetic of a product."""
+        body = [statement for statement, _ in walk(self.context.program.body)]
         products = (each for each in body if isinstance(each, Product) and not each.transposed)
-        sources = {each.source for each in products if self._panels(each.matrix).can_prefetch_rows}
-        #: Inputs whose next block is prefetched behind the arithmetic of a product.
-        self._streamed = {
+        sources = {each.source for each in products if self._can_prefetch_rows(each.matrix)}
+        return {
             each.tile: each.location
             for each in body
             if isinstance(each, Read) and each.tile in sources and each.tile.width > MOST_COLUMNS
             if _is_in_order(each.location)
         }
 
-    def _each_vector(self) -> AbstractContextManager[Int]:
+    def _can_prefetch_rows(self, matrix: Matrix) -> bool:
+        """Whether its product has the time, and no W of its own to prefetch."""
+        height = tile_height(matrix.n_out, self.simd.target.vectors.n_registers)
+        return pack_key(matrix) not in self.layout.packs and matrix.n_out > height
+
+    def can_share(self, statement: Map | Product | Accumulate) -> bool:
+        return not isinstance(statement, Product) or not (
+            pack_key(statement.matrix) in self.layout.packs or statement.source in self._streamed
+        )
+
+    def unit_type(self, tile: Tile) -> Type:
+        return self.simd.vector(TYPES[tile.dtype])
+
+    def each_unit(self) -> AbstractContextManager[Int]:
         return self.code.each(0, self.n_rows, self.simd.lanes)
 
     def load(self, leaf: Expr, spot: Spot) -> Value:
@@ -64,8 +88,8 @@ class AcrossRows(Emitter):
         match leaf:
             case Tile():
                 return self.from_memory(leaf, self.simd.load(self.tile_at(leaf, feature, spot.row)))
-            case View(operand=operand, start=start):
-                return (self.vectors[operand] + start + feature).load()
+            case View():
+                return (self.origin(leaf) + feature).load()
             case Feature():
                 return word(feature)
         if leaf is not ROW:
@@ -81,7 +105,7 @@ class AcrossRows(Emitter):
 
     def map(self, statement: Map, aliases: dict[Expr, Tile] | None = None) -> None:
         reductions, constants = statement.reductions, self.constants(statement)
-        with self._each_vector() as row:
+        with self.each_unit() as row:
             known = self.per_row_values(statement, self.printer(Spot(row), constants, aliases))
 
             def at_feature(feature: Index, sums: list[Value]) -> list[Value]:
@@ -94,12 +118,12 @@ class AcrossRows(Emitter):
                 self.store(reduction.target, Spot(row), value)
 
     def _panels(self, matrix: Matrix, transposed: bool = False) -> Panels:
-        layout, weights = self.layout, self.context.vector(self.context.program.weights)
-        pack = self._pack(matrix) if matrix in layout.packs else None
+        layout, weights = self.layout, self.origin(matrix)
+        pack = self._pack(matrix) if pack_key(matrix) in layout.packs else None
         return Panels(self.simd, matrix, transposed, weights, pack, layout.block_rows)
 
     def _pack(self, matrix: Matrix) -> Pointer:
-        return (self.scratch + self.layout.packs[matrix]).of(self.element)
+        return (self.scratch + self.layout.packs[pack_key(matrix)]).of(self.element)
 
     def pack(self) -> None:
         """Copy the large matrices, for all the slabs that this thread takes."""
@@ -127,12 +151,22 @@ class AcrossRows(Emitter):
         spare = self.scratch + self.layout.spare
         by_row = Strided(spare.of(self.element), self.layout.padded(matrix.n_out))
         row_bytes = simd.splat(word(by_row.row_step * ITEMSIZE[statement.delta.dtype]))
-        with self._each_vector() as row:
+        with self.each_unit() as row:
             offsets = self.builder.mul(simd.count_from(row), row_bytes)
             addresses = self.builder.add(simd.splat(spare.address.value), offsets)
             transfer = Transfer(simd, self.lines(statement.delta, row), matrix.n_out, to_tile=False)
             transfer.scattered(addresses, fills_register=True)
         self.accumulator(matrix).add_outer(source, by_row, self.n_rows)
+
+    def sum_rows(self, statement: SumRows) -> None:
+        simd, delta = self.simd, self.lines(statement.delta)
+
+        def add(start: Index, count: int) -> None:
+            sums = dot_tile(simd, delta, 1, delta.at(start), count, self.n_rows, ones_row=0)
+            at = self.origin(statement.target) + start
+            simd.store(at, simd.add(simd.load(at, count), simd.sums(sums)), count)
+
+        in_parts(self.code, statement.delta.width, min(simd.lanes, IN_FLIGHT), add)
 
     def read(self, statement: Read) -> None:
         self._move(statement.tile, statement.location, None, to_tile=True)
@@ -144,7 +178,7 @@ class AcrossRows(Emitter):
         simd, builder = self.simd, self.builder
         in_order = _is_in_order(location) and mask is None
         fills_register = tile.dtype == self.context.program.dtype
-        with self._each_vector() as row:
+        with self.each_unit() as row:
             printer = self.printer(Spot(row))
             addresses = simd.splat(self.address(location, printer))
             if mask is not None:

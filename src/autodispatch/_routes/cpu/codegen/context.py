@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from autodispatch._ir.expr import WIDE, Expr
+from autodispatch._ir.program import BATCH, ITERATION, MEMBER, Extent, Operand, Program
 from autodispatch._routes.cpu.abi import CACHE_LINE, Frame, Header, OperandWord
 from autodispatch._routes.cpu.codegen.code import (
     ADDRESS,
@@ -14,10 +16,8 @@ from autodispatch._routes.cpu.codegen.code import (
     Value,
 )
 from autodispatch._routes.cpu.codegen.simd import TYPES, Simd
-from autodispatch._routes.cpu.geometry import Geometry
+from autodispatch._routes.cpu.plan.geometry import Geometry
 from autodispatch._routes.machine import Target
-from autodispatch._spec.expr import WIDE, Expr
-from autodispatch._spec.program import BATCH, ITERATION, MEMBER, Extent, Operand, Program
 
 
 def new_task(module: Any, name: str, *, exported: bool = False) -> Code:
@@ -58,10 +58,8 @@ class Context:
         position = Frame.OPERANDS + self.program.operands.index(operand)
         return self.frame.follow(position, TYPES[operand.dtype])
 
-    def vector(self, operand: Operand | None) -> Pointer:
+    def vector(self, operand: Operand) -> Pointer:
         """The member's own vector in an operand."""
-        if operand is None:
-            raise TypeError("the program uses weights or a gradient that it did not declare")
         stride = self.word_of(operand, OperandWord.SLOT_STRIDE)
         return self.data(operand) + self.frame[Frame.MEMBER] * stride
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from autodispatch._spec.expr import (
+from autodispatch._ir.expr import (
     Apply,
     Expr,
     apply,
@@ -44,6 +44,7 @@ class Format(NamedTuple):
     log_degree: int
     sin_degree: int
     erfc_degree: int
+    arctan_degree: int
 
     @property
     def rounder(self) -> float:
@@ -52,8 +53,8 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "float32": Format("int32", 23, 127, 13, 4, 2, 4, 10),
-    "float64": Format("int64", 52, 1023, 24, 9, 7, 8, 24),
+    "float32": Format("int32", 23, 127, 13, 4, 2, 4, 10, 4),
+    "float64": Format("int64", 52, 1023, 24, 9, 7, 8, 24, 10),
 }
 
 
@@ -88,12 +89,18 @@ def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
     return value
 
 
-def _exp_parts(x: Expr, n_pieces: int) -> tuple[Expr, Expr]:
-    """2^n and expm1(r), for x = n ln 2 + r. 2^n is 0 if x is far below zero."""
+def _exp_parts(x: Expr, n_pieces: int, halved: bool = False) -> tuple[Expr, Expr]:
+    """2^n and expm1(r), for x = n ln 2 + r. 2^n is 0 if x is far below zero.
+
+    x must not be positive unless 2^n is `halved`, which leaves it finite wherever exp(x) is.
+    """
     form = FORMATS[x.dtype]
-    x = maximum(x, -form.bias * math.log(2))
-    shifted = x * (1 / math.log(2)) + (form.rounder + form.bias)
-    n, r = shifted - (form.rounder + form.bias), x
+    bias = form.bias - halved
+    x = maximum(x, -bias * math.log(2))
+    if halved:
+        x = minimum(x, (form.bias + 1.25) * math.log(2))
+    shifted = x * (1 / math.log(2)) + (form.rounder + bias)
+    n, r = shifted - (form.rounder + bias), x
     for piece in _pieces(_LN2, form.mantissa_bits - 11, n_pieces):
         r = r - n * piece
     taylor = tuple(1 / math.factorial(k + 2) for k in range(16))
@@ -103,13 +110,13 @@ def _exp_parts(x: Expr, n_pieces: int) -> tuple[Expr, Expr]:
 
 
 def _exp(x: Expr) -> Expr:
-    power, rest = _exp_parts(minimum(x, (FORMATS[x.dtype].bias + 1) * math.log(2)), 2)
-    return (1 + rest) * power
+    half, rest = _exp_parts(x, 2, halved=True)
+    return (2 + 2 * rest) * half
 
 
 def _expm1(x: Expr) -> Expr:
-    power, rest = _exp_parts(minimum(x, FORMATS[x.dtype].bias * math.log(2)), 2)
-    return power * rest + (power - 1)
+    half, rest = _exp_parts(x, 2, halved=True)
+    return 2 * (half * rest + (half - 0.5))
 
 
 @cache
@@ -150,15 +157,35 @@ def _log_of_normal(x: Expr) -> Expr:
     return cast(cast(n, "int32"), x.dtype) * math.log(2) + (s * square * tail + 2 * s)
 
 
-def _log(x: Expr) -> Expr:
+def _logarithm(x: Expr, usual: Expr) -> Expr:
+    """`usual` where x is positive and finite, and elsewhere log x."""
     edge = where(equal(x, 0), -math.inf, where(x > 0, x, math.nan))
-    return where((x > 0) & (x < math.inf), _log_of_normal(x), edge)
+    return where((x > 0) & (x < math.inf), usual, edge)
 
 
 def _log1p(x: Expr) -> Expr:
-    """For finite x > -1. The second term restores what rounding 1 + x lost."""
+    """The second term restores what rounding 1 + x lost."""
     u = 1 + x
-    return _log_of_normal(u) + (x - (u - 1)) / u
+    return _logarithm(u, _log_of_normal(u) + (x - (u - 1)) / u)
+
+
+def _arctan(x: Expr) -> Expr:
+    """A multiple of pi / 4, plus arctan t for |t| <= tan(pi / 8)."""
+    a = abs(x)
+    is_far, is_near = a > 1 + math.sqrt(2), a < math.sqrt(2) - 1
+    t = where(is_far, -1, where(is_near, a, a - 1)) / where(is_far, a, where(is_near, 1, a + 1))
+    base = where(is_far, math.pi / 2, where(is_near, 0, as_expr(math.pi / 4, x.dtype)))
+    taylor = tuple((-1) ** (k + 1) / (2 * k + 3) for k in range(24))
+    tail = _horner(t * t, _economised(taylor, 0, 0.172, FORMATS[x.dtype].arctan_degree))
+    return apply("copysign", base + (t * t * t * tail + t), x)
+
+
+def _erf(x: Expr) -> Expr:
+    """By its own series near 0, where 1 - erfc x would cancel."""
+    scale = 2 / math.sqrt(math.pi)
+    taylor = tuple(scale * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(16))
+    near = x * _horner(x * x, _economised(taylor, 0, 0.25, FORMATS[x.dtype].sin_degree))
+    return where(abs(x) < 0.5, near, 1 - _erfc(x))
 
 
 @cache
@@ -203,7 +230,9 @@ _EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
     "expm1": _expm1,
     "tanh": _tanh,
-    "log": _log,
+    "log": lambda x: _logarithm(x, _log_of_normal(x)),
+    "arctan": _arctan,
+    "erf": _erf,
     "log1p": _log1p,
     "erfc": _erfc,
     "sin": lambda x: _wave(x, 0),
@@ -218,14 +247,14 @@ class Expander:
     def __init__(self) -> None:
         self._done: dict[Expr, Expr] = {}
 
-    def __call__(self, node: Expr) -> Expr:
-        if not isinstance(node, Apply):
-            return node
-        if node not in self._done:
-            args = tuple(map(self, node.args))
-            new = (
-                _EXPANSIONS[node.op](*args) if node.op in _EXPANSIONS else replace(node, args=args)
-            )
-            self._done.update({each: each for each in nodes([new])})
-            self._done[node] = new
-        return self._done[node]
+    def __call__(self, root: Expr) -> Expr:
+        done = self._done
+        for node in nodes([root], skip=done.__contains__):
+            new = node
+            if isinstance(node, Apply):
+                args = tuple(done[arg] for arg in node.args)
+                expansion = _EXPANSIONS.get(node.op)
+                new = replace(node, args=args) if expansion is None else expansion(*args)
+                done.update({each: each for each in nodes([new], skip=done.__contains__)})
+            done[node] = new
+        return done[root]

@@ -1,16 +1,44 @@
 """Turns statements into code: the part that does not depend on which way the lanes run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
-from autodispatch._routes.census import is_slow
+from autodispatch._ir.counts import is_slow
+from autodispatch._ir.expr import Apply, Constant, Expr, nodes
+from autodispatch._ir.problem import ITEMSIZE
+from autodispatch._ir.program import (
+    Accumulate,
+    Block,
+    Case,
+    Gather,
+    Location,
+    Map,
+    Matrix,
+    Operand,
+    Product,
+    Read,
+    Reduction,
+    Repeat,
+    SumRows,
+    Symbol,
+    Tile,
+    Total,
+    When,
+    While,
+    Write,
+)
+from autodispatch._ir.sums import plan_gradient
 from autodispatch._routes.cpu.abi import OperandWord
 from autodispatch._routes.cpu.codegen.code import (
+    ADDRESS,
     BIT,
     BYTE,
     I32,
+    WORD,
+    Code,
     Index,
     Int,
     Pointer,
@@ -24,27 +52,11 @@ from autodispatch._routes.cpu.codegen.gradients import Accumulator
 from autodispatch._routes.cpu.codegen.printer import Printer
 from autodispatch._routes.cpu.codegen.products import Strided
 from autodispatch._routes.cpu.codegen.simd import TYPES, is_vector
-from autodispatch._routes.cpu.geometry import Scratch
-from autodispatch._spec.expr import Apply, Constant, Expr, nodes
-from autodispatch._spec.problem import ITEMSIZE
-from autodispatch._spec.program import (
-    Accumulate,
-    Block,
-    Case,
-    Location,
-    Map,
-    Matrix,
-    Product,
-    Read,
-    Reduction,
-    Repeat,
-    Symbol,
-    Tile,
-    Total,
-    When,
-    While,
-    Write,
-)
+from autodispatch._routes.cpu.plan.geometry import Scratch
+from autodispatch._routes.cpu.plan.routines import Routine, Variable, shared_routines
+
+#: A division or a polynomial counts as this many operations.
+_SLOW = 12
 
 
 @dataclass(frozen=True)
@@ -59,30 +71,57 @@ class Spot:
 class Emitter(ABC):
     """Emits statements for the block of `n_rows` rows that starts at `first_row`."""
 
-    def __init__(self, context: Context, layout: Scratch, scratch: Pointer) -> None:
+    def __init__(
+        self, context: Context, layout: Scratch, scratch: Pointer, vectors: Iterable[Operand]
+    ) -> None:
         self.context, self.layout, self.scratch = context, layout, scratch.of(BYTE)
         self.simd, self.code, self.builder = context.simd, context.code, context.code.builder
         self.expand = Expander()
         self.element = TYPES[context.program.dtype]
         self.first_row, self.n_rows = self.code.integer(0), self.code.integer(1)
-        #: Where the slab's sums go.
-        self.totals = self.gradient = scratch
-        operands = context.program.operands
-        self.vectors = {each: context.vector(each) for each in operands if not each.per_row}
-        self._is_blank = {matrix: self.code.stack(BIT) for matrix in layout.accumulated}
-        for flag in self._is_blank.values():
-            flag.store(BIT(1))
+        #: Where the slab's totals go.
+        self.totals = scratch
+        #: Addresses that are known already: of operands' vectors, or given to a routine.
+        self._origins: dict[Operand | Variable, Pointer] = {
+            each: context.vector(each) for each in vectors if not each.per_row
+        }
+        self._is_blank: dict[Matrix, Pointer] = {}
+
+    def begin_slab(self, gradient: Pointer) -> None:
+        """Sum into `gradient`. A matrix that is alone in its span is spared a pass of zeros."""
+        program = self.context.program
+        if program.gradient is None:
+            return
+        self._origins[program.gradient], plan = gradient, plan_gradient(program)
+        for start, stop in plan.zeroed:
+            self._zero(gradient + start, stop - start)
+        self._is_blank = {matrix: self.code.stack(BIT) for matrix in self.layout.accumulated}
+        for matrix, flag in self._is_blank.items():
+            flag.store(BIT(matrix in plan.alone))
+
+    def end_slab(self) -> None:
+        for matrix, is_blank in self._is_blank.items():
+            with self.code.when(is_blank.load()):
+                self._zero(self.origin(matrix), matrix.stop - matrix.start)
+
+    def _zero(self, start: Pointer, count: int) -> None:
+        n_bytes = count * ITEMSIZE[self.context.program.dtype]
+        self.code.call("llvm.memset.p0.i64", start, BYTE(0), n_bytes, BIT(0))
 
     def emit(self, block: Block) -> None:
         code, symbols = self.code, self.context.symbols
         for statement in block:
             match statement:
-                case Map():
-                    self.map(statement)
-                case Product():
-                    self._product_and_epilogue(statement)
-                case Accumulate():
-                    self.accumulate(statement)
+                case Map() | Product() | Accumulate():
+                    routine = shared_routines(self.context.program).get(statement)
+                    if routine is not None and self.can_share(statement):
+                        self._call(statement, routine)
+                    else:
+                        self._spell_out(statement)
+                case SumRows():
+                    self.sum_rows(statement)
+                case Gather():
+                    self._gather(statement)
                 case Total(result, value):
                     total = self.totals + self.context.program.totals.index(result)
                     total.store(self.simd.add(total.load(), self.sum_over_rows(value)))
@@ -106,6 +145,52 @@ class Emitter(ABC):
                     with code.when(Int(code, symbols[counter]).equals(index)):
                         self.emit(body)
 
+    def _spell_out(self, statement: Map | Product | Accumulate) -> None:
+        match statement:
+            case Map():
+                self.map(statement)
+            case Product():
+                self._product_and_epilogue(statement)
+            case Accumulate():
+                self.accumulate(statement)
+
+    def _call(self, statement: Map | Product | Accumulate, routine: Routine) -> None:
+        """routine(frame, scratch, first_row, n_rows, is_blank, *addresses), defined if new."""
+        name, module = f"routine_{routine.pattern}", self.code.module
+        addresses = [self.origin(variable) for variable in routine.variables]
+        sums = statement.matrix if isinstance(statement, Accumulate) else None
+        if name not in module.globals:
+            code = Code(
+                module, name, [ADDRESS, ADDRESS, WORD, WORD, *[ADDRESS] * (1 + len(addresses))]
+            )
+            inner = type(self)(self.context.within(code), self.layout, code.arguments[1], ())
+            inner.first_row, inner.n_rows, is_blank, *given = code.arguments[2:]
+            for variable, address, like in zip(routine.variables, given, addresses, strict=True):
+                inner._origins[variable] = address.of(like.element)
+            inner._is_blank = {} if sums is None else {sums: is_blank.of(BIT)}
+            inner._spell_out(statement)
+            code.builder.ret_void()
+        block = self.context.frame, self.scratch, self.first_row, self.n_rows
+        self.code.call(name, *block, self._is_blank[sums] if sums else self.scratch, *addresses)
+
+    def _gather(self, statement: Gather) -> None:
+        builder, n_terms, table = self.builder, statement.n_terms, self.origin(statement.table)
+        with self.each_unit() as row, self.code.each(0, statement.target.width) as feature:
+
+            def term(j: Index) -> Value:
+                entry = table[feature * n_terms + j]
+                inside = Int(self.code, builder.select(entry < 0, WORD(0), entry.value))
+                value = self.tile_at(statement.source, inside, row).load(
+                    self.unit_type(statement.source)
+                )
+                return builder.select(entry < 0, value.type(None), value)
+
+            def include(j: Index, so_far: list[Value]) -> list[Value]:
+                return [self.combine(statement, so_far[0], term(j + 1))]
+
+            (value,) = self.code.fold(n_terms - 1, 1, [term(0)], include)
+            self.tile_at(statement.target, feature, row).store(value)
+
     def _product_and_epilogue(self, statement: Product) -> None:
         """A cheap epilogue runs on the sums in registers.
 
@@ -113,7 +198,7 @@ class Emitter(ABC):
         runs as a loop of its own while the sums are still in the first-level cache.
         """
         epilogue, result = statement.epilogue, statement.result
-        if self.ends_in_registers(statement) and not any(map(is_slow, nodes(epilogue.formulas))):
+        if self.ends_in_registers(statement) and n_operations(epilogue) < _SLOW:
             self.product(statement, partial(self._apply_epilogue, epilogue, result))
             return
         holder = holder_of(statement)
@@ -143,10 +228,11 @@ class Emitter(ABC):
         """The coefficients of a long formula, in registers ahead of its loops."""
         if not any(is_slow(node) and node.width > 1 for node in nodes(statement.formulas)):
             return {}
-        printer, expanded = self.printer(Spot()), nodes(map(self.expand, statement.formulas))
+        expanded = nodes(map(self.expand, statement.formulas))
         wide = (node for node in expanded if isinstance(node, Apply) and node.width > 1)
+        hold = cache(lambda dtype, value: self.simd.splat(self.code.opaque(TYPES[dtype](value))))
         return {
-            node: self.simd.splat(self.code.opaque(printer(node)))
+            node: hold(node.dtype, float(node.value))
             for node in dict.fromkeys(arg for each in wide for arg in each.args)
             if isinstance(node, Constant) and node.dtype.startswith("float") and node.value
         }
@@ -167,15 +253,21 @@ class Emitter(ABC):
         start = 0.0 if reduction.op == "sum" else float("-inf")
         return self.simd.splat(TYPES[reduction.target.dtype](start))
 
-    def combine(self, reduction: Reduction, a: Value, b: Value) -> Value:
-        if reduction.op == "sum":
-            return self.simd.add(a, b)
-        return self.builder.select(self.builder.fcmp_ordered("<", a, b), b, a)
+    def combine(self, reduction: Reduction | Gather, a: Value, b: Value) -> Value:
+        return self.simd.add(a, b) if reduction.op == "sum" else self.simd.maximum(a, b)
+
+    def origin(self, variable: Variable) -> Pointer:
+        """Where a variable begins."""
+        if variable in self._origins:
+            return self._origins[variable]
+        if isinstance(variable, Tile):
+            whole = (self.scratch + self.layout.tiles[variable.root]).of(stored_type(variable))
+            return whole + variable.start * self.layout.steps(variable)[0]
+        return self._origins[variable.operand] + variable.start
 
     def tile_at(self, tile: Tile, feature: Index = 0, row: Index = 0) -> Pointer:
-        origin = (self.scratch + self.layout.tiles[tile.root]).of(stored_type(tile))
         feature_step, row_step = self.layout.steps(tile)
-        return origin + (feature + tile.start) * feature_step + row * row_step
+        return self.origin(tile) + feature * feature_step + row * row_step
 
     def lines(self, tile: Tile, row: Index = 0) -> Strided:
         """The tile from `row` on, as a matrix whose rows are what lies together in memory."""
@@ -209,20 +301,22 @@ class Emitter(ABC):
         """The matrix's part of the slab's gradient, which the caller goes on to write in full."""
         is_blank = self._is_blank[matrix].load()
         self._is_blank[matrix].store(BIT(0))
-        return Accumulator(self.simd, self.gradient, matrix, is_blank)
+        return Accumulator(self.simd, self.origin(matrix), matrix, is_blank)
 
-    def end_slab(self) -> None:
-        """Complete the gradient. It is not zeroed at the start, which would be one more pass."""
-        program = self.context.program
-        if program.gradient is not None and not self._is_blank:
-            self._zero(0, program.gradient.width)
-        for matrix, is_blank in self._is_blank.items():
-            with self.code.when(is_blank.load()):
-                self._zero(matrix.start, matrix.stop)
+    @abstractmethod
+    def can_share(self, statement: Map | Product | Accumulate) -> bool:
+        """Whether it needs no more than the addresses of its variables."""
 
-    def _zero(self, start: int, stop: int) -> None:
-        n_bytes = (stop - start) * ITEMSIZE[self.context.program.dtype]
-        self.code.call("llvm.memset.p0.i64", self.gradient + start, BYTE(0), n_bytes, BIT(0))
+    @abstractmethod
+    def each_unit(self) -> AbstractContextManager[Index]:
+        """A loop over the block, by as many rows as one feature has together in memory."""
+
+    @abstractmethod
+    def unit_type(self, tile: Tile) -> Type:
+        """The type of one feature of those rows."""
+
+    @abstractmethod
+    def sum_rows(self, statement: SumRows) -> None: ...
 
     @abstractmethod
     def load(self, leaf: Expr, spot: Spot) -> Value: ...
@@ -264,5 +358,7 @@ def stored_type(tile: Expr) -> Type:
 
 def n_operations(statement: Map) -> int:
     return sum(
-        8 if is_slow(node) else 1 for node in nodes(statement.formulas) if isinstance(node, Apply)
+        _SLOW if is_slow(node) else 1
+        for node in nodes(statement.formulas)
+        if isinstance(node, Apply)
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
+from autodispatch._ir.program import Matrix
 from autodispatch._routes.cpu.codegen.code import Index, Pointer, Value
 from autodispatch._routes.cpu.codegen.products import (
     Strided,
@@ -15,13 +16,12 @@ from autodispatch._routes.cpu.codegen.products import (
     outer_tile,
 )
 from autodispatch._routes.cpu.codegen.simd import Simd
-from autodispatch._routes.cpu.tiling import (
+from autodispatch._routes.cpu.plan.tiling import (
     dot_tile_height,
     even_part,
     group_tile_vectors,
     is_slender,
 )
-from autodispatch._spec.program import Matrix
 
 #: So many rows of W, cut to a tile's width, stay in the first-level cache for all the groups.
 _DEPTH = 64
@@ -44,7 +44,7 @@ class Groups:
 
     @property
     def w(self) -> Strided:
-        return Strided(self.weights + self.matrix.start, self.matrix.n_out)
+        return Strided(self.weights, self.matrix.n_out)
 
     def forward(self, source: Strided, result: Strided) -> None:
         """source W + b. Sums that are `in_passes` wait in `result`, where they are also left."""
@@ -69,7 +69,7 @@ class Groups:
     def _bias(self, row: Index, feature: Index, count: int) -> Value:
         if not self.matrix.bias:
             return self.simd.zero(self.weights.element)
-        return self.simd.load(self.weights + self.matrix.bias_start + feature, count)
+        return self.simd.load(self.weights + self.matrix.size + feature, count)
 
     def _biased(self, value: Value) -> Value:
         return self.simd.add(value, self._bias(0, 0, self.matrix.n_out))

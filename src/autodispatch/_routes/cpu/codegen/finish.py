@@ -5,6 +5,8 @@ Threads share each long pass over the parameters. Its parts are fixed, and are c
 
 from functools import partial
 
+from autodispatch._ir.expr import Expr
+from autodispatch._ir.program import Map, Operand, Tile
 from autodispatch._routes.cpu.abi import Header
 from autodispatch._routes.cpu.codegen.across_features import AcrossFeatures
 from autodispatch._routes.cpu.codegen.code import Index, Int, Pointer, Value
@@ -12,9 +14,7 @@ from autodispatch._routes.cpu.codegen.context import Context, new_task
 from autodispatch._routes.cpu.codegen.emitter import Spot
 from autodispatch._routes.cpu.codegen.simd import TYPES
 from autodispatch._routes.cpu.codegen.sweeps import Share, sweep
-from autodispatch._routes.cpu.geometry import is_shared
-from autodispatch._spec.expr import Expr
-from autodispatch._spec.program import Map, Operand, Tile
+from autodispatch._routes.cpu.plan.geometry import is_shared
 
 
 def add_up_slabs(context: Context) -> None:
@@ -55,7 +55,8 @@ def _add_gradients(context: Context, gradient: Operand, share: Share | None) -> 
 
 class Finish(AcrossFeatures):
     def __init__(self, context: Context) -> None:
-        super().__init__(context, context.geometry.finish, context.scratch(0))
+        layout, operands = context.geometry.finish, context.program.operands
+        super().__init__(context, layout, context.scratch(0), operands)
 
     def map(self, statement: Map, aliases: dict[Expr, Tile] | None = None) -> None:
         context = self.context

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from autodispatch._ir.program import Matrix
 from autodispatch._routes.cpu.codegen.code import Index, Pointer, Value
 from autodispatch._routes.cpu.codegen.products import (
     Strided,
@@ -12,13 +13,12 @@ from autodispatch._routes.cpu.codegen.products import (
     outer_tile,
 )
 from autodispatch._routes.cpu.codegen.simd import Simd
-from autodispatch._routes.cpu.tiling import IN_FLIGHT, gradient_tile
-from autodispatch._spec.program import Matrix
+from autodispatch._routes.cpu.plan.tiling import IN_FLIGHT, gradient_tile
 
 
 @dataclass(frozen=True)
 class Accumulator:
-    """A matrix's part of a gradient. While it `is_blank`, its memory holds garbage, not zeros.
+    """A matrix's gradient, at `gradient`. While it `is_blank`, its memory holds garbage, not zeros.
 
     `source` is always (n_in, rows), in either order in memory. Rows of vectors are padded.
     """
@@ -82,11 +82,11 @@ class Accumulator:
 
         in_parts(simd.code, matrix.n_in, IN_FLIGHT // matrix.n_out * lanes, tile)
         if matrix.bias:
-            bias = replace(matrix, start=matrix.bias_start, n_in=0)
-            replace(self, matrix=bias).add_outer(source, delta, n_rows)
+            bias = replace(self, gradient=self._at(matrix.n_in), matrix=replace(matrix, n_in=0))
+            bias.add_outer(source, delta, n_rows)
 
     def _at(self, i: Index, j: Index = 0) -> Pointer:
-        return self.gradient + self.matrix.start + i * self.matrix.n_out + j
+        return self.gradient + i * self.matrix.n_out + j
 
     def _zeros(self, n_rows: int, n_vectors: int) -> list[list[Value]]:
         return [[self.simd.zero(self.gradient.element)] * n_vectors] * n_rows

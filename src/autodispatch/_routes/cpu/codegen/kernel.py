@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from autodispatch._ir.program import Program
 from autodispatch._routes.cpu.abi import Frame, Header
 from autodispatch._routes.cpu.codegen.across_features import AcrossFeatures
 from autodispatch._routes.cpu.codegen.across_rows import AcrossRows
@@ -10,9 +11,8 @@ from autodispatch._routes.cpu.codegen.context import Context, new_task
 from autodispatch._routes.cpu.codegen.elementary import Expander
 from autodispatch._routes.cpu.codegen.finish import Finish, add_up_slabs
 from autodispatch._routes.cpu.codegen.printer import Printer
-from autodispatch._routes.cpu.geometry import Form, Geometry
+from autodispatch._routes.cpu.plan.geometry import Form, Geometry
 from autodispatch._routes.machine import Target
-from autodispatch._spec.program import Program
 
 
 def define_kernel(
@@ -33,9 +33,6 @@ def define_kernel(
         context = Context(frame, program, geometry, target)
         context.leave_if_cancelled()
         if program.body:
-            printer = Printer(context.simd, Expander(), context.uniform)
-            frame[Frame.FIRST_ROW] = Int(code, printer(program.first_row))
-            frame[Frame.N_ROWS] = Int(code, printer(program.n_rows))
             if geometry.body.packs:
                 with code.each(0, header[Header.SLAB_THREADS]) as helper:
                     context.is_packed(helper)[0] = 0
@@ -49,12 +46,12 @@ def define_kernel(
 
 
 def _define_slab(caller: Context) -> Code:
-    """Slabs have equal numbers of rows. The first sums into the gradient itself."""
+    """Slabs have equal shares of each set of rows. The first sums into the gradient itself."""
     code = new_task(caller.code.module, "slab")
     context, program, layout = caller.within(code), caller.program, caller.geometry.body
-    frame, slab, thread = code.arguments
+    _, slab, thread = code.arguments
     kind = AcrossRows if layout.form is Form.ACROSS_ROWS else AcrossFeatures
-    emitter = kind(context, layout, context.scratch(thread))
+    emitter = kind(context, layout, context.scratch(thread), program.operands)
 
     emitter.totals = context.totals(slab)
     for position in range(len(program.totals)):
@@ -62,22 +59,22 @@ def _define_slab(caller: Context) -> Code:
     if program.gradient is not None:
         choices = context.vector(program.gradient), context.partial_gradient(slab)
         chosen = code.builder.select(slab.equals(0), choices[0].value, choices[1].value)
-        emitter.gradient = Pointer(code, chosen, emitter.element)
+        emitter.begin_slab(Pointer(code, chosen, emitter.element))
 
-    n_rows, n_slabs = frame[Frame.N_ROWS], context.header[Header.SLABS]
-    start, stop = (
-        frame[Frame.FIRST_ROW] + (n_rows * each + n_slabs - 1) // n_slabs
-        for each in (slab, slab + 1)
-    )
     if isinstance(emitter, AcrossRows) and layout.packs:
         with code.when(context.is_packed(thread)[0].equals(0)):
             emitter.pack()
             context.is_packed(thread)[0] = 1
-    with code.each(start, stop, layout.block_rows) as first_row:
-        context.leave_if_cancelled()
-        emitter.first_row = first_row
-        emitter.n_rows = (stop - first_row).at_most(layout.block_rows)
-        emitter.emit(program.body)
+    n_slabs = context.header[Header.SLABS]
+    for rows in program.row_sets:
+        printer = Printer(context.simd, Expander(), context.uniform)
+        first, count = Int(code, printer(rows.first)), Int(code, printer(rows.count))
+        start, stop = (first + (count * each + n_slabs - 1) // n_slabs for each in (slab, slab + 1))
+        with code.each(start, stop, layout.block_rows) as first_row:
+            context.leave_if_cancelled()
+            emitter.first_row = first_row
+            emitter.n_rows = (stop - first_row).at_most(layout.block_rows)
+            emitter.emit(rows.body)
     emitter.end_slab()
     code.builder.ret_void()
     return code

@@ -12,7 +12,7 @@ from autodispatch._routes.cpu.codegen.code import (
     Int,
     Pointer,
 )
-from autodispatch._routes.cpu.codegen.door import define_enter
+from autodispatch._routes.cpu.codegen.entry import define_enter
 from autodispatch._routes.cpu.codegen.frames import new_frame, stack_words
 from autodispatch._routes.cpu.codegen.pool import PoolWriter
 from autodispatch._routes.cpu.codegen.stacks import kernel_stack, running_on

@@ -1,17 +1,19 @@
 """Prints formulas as LLVM instructions. A value stays a scalar until it meets a vector."""
 
+import math
 from collections.abc import Callable
 
+from autodispatch._ir.expr import Apply, Constant, Expr, nodes
 from autodispatch._routes.cpu.codegen.code import Type, Value
 from autodispatch._routes.cpu.codegen.elementary import Expander
 from autodispatch._routes.cpu.codegen.simd import FUSABLE, TYPES, Simd, is_vector, suffix
-from autodispatch._spec.expr import Apply, Constant, Expr
 
 _FLOAT = {
     "add": "fadd",
     "subtract": "fsub",
     "multiply": "fmul",
     "divide": "fdiv",
+    "fmod": "frem",
     "negative": "fneg",
 }
 _INTEGER = {
@@ -29,7 +31,7 @@ _INTEGER = {
     "right_shift": "ashr",
 }
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "maximum": "<", "minimum": ">"}
-_INTRINSICS = {"absolute": "fabs", "sqrt": "sqrt", "copysign": "copysign"}
+_INTRINSICS = {"absolute": "fabs", "sqrt": "sqrt", "copysign": "copysign", "floor": "floor"}
 
 
 class Printer:
@@ -46,17 +48,17 @@ class Printer:
         self.known = dict(known or {})
 
     def __call__(self, formula: Expr) -> Value:
-        node = self.expand(formula)
-        if node not in self.known:
+        root = self.expand(formula)
+        for node in nodes([root], skip=self.known.__contains__):
             self.known[node] = self._print(node)
-        return self.known[node]
+        return self.known[root]
 
     def _print(self, node: Expr) -> Value:
         if isinstance(node, Constant):
             return TYPES[node.dtype](float(node.value) if _is_float(node) else int(node.value))
         if not isinstance(node, Apply):
             return self.leaf(node)
-        args = [self(arg) for arg in node.args]
+        args = [self.known[arg] for arg in node.args]
         kind = TYPES[node.dtype]
         if any(map(is_vector, args)):
             args, kind = [self.simd.splat(arg) for arg in args], self.simd.vector(kind)
@@ -67,7 +69,14 @@ class Printer:
         if op in _COMPARISONS:
             compare = builder.fcmp_ordered if _is_float(node.args[0]) else builder.icmp_signed
             holds = compare(_COMPARISONS[op], *args)
-            return builder.select(holds, args[1], args[0]) if op.endswith("imum") else holds
+            if not op.endswith("imum"):
+                return holds
+            if _is_float(node) and not _is_number(node.args[1]):
+                holds = builder.or_(holds, builder.fcmp_unordered("uno", args[1], args[1]))
+            return builder.select(holds, args[1], args[0])
+        if op == "absolute" and not _is_float(node):
+            is_negative = builder.icmp_signed("<", args[0], kind(None))
+            return builder.select(is_negative, builder.neg(args[0]), args[0])
         if op in _INTRINSICS:
             return self._intrinsic(_INTRINSICS[op], *args)
         match op:
@@ -101,6 +110,10 @@ class Printer:
 
 def _is_float(node: Expr) -> bool:
     return node.dtype.startswith("float")
+
+
+def _is_number(node: Expr) -> bool:
+    return isinstance(node, Constant) and not math.isnan(node.value)
 
 
 def _conversion(source: Expr, result: Expr) -> str:

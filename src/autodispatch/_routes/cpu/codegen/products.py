@@ -7,7 +7,7 @@ from typing import NamedTuple
 from autodispatch._routes.cpu.abi import CACHE_LINE
 from autodispatch._routes.cpu.codegen.code import Code, Index, Pointer, Value
 from autodispatch._routes.cpu.codegen.simd import Simd
-from autodispatch._routes.cpu.tiling import IN_FLIGHT
+from autodispatch._routes.cpu.plan.tiling import IN_FLIGHT
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from autodispatch._ir.program import Matrix
+from autodispatch._ir.sizes import ceil_div
 from autodispatch._routes.cpu.codegen.code import BIT, BYTE, Index, Int, Pointer, Value
 from autodispatch._routes.cpu.codegen.products import Stream, Strided, outer_tile
 from autodispatch._routes.cpu.codegen.simd import Simd
-from autodispatch._routes.cpu.tiling import PANEL, tile_height
-from autodispatch._routes.sizes import ceil_div
-from autodispatch._spec.program import Matrix
+from autodispatch._routes.cpu.plan.tiling import PANEL, tile_height
 
 #: Rows of W that are packed together: few enough streams for the hardware to prefetch.
 _PACKED_TOGETHER = 8
@@ -32,7 +32,7 @@ class Panels:
 
     @property
     def w(self) -> Strided:
-        return Strided(self.weights + self.matrix.start, self.matrix.n_out)
+        return Strided(self.weights, self.matrix.n_out)
 
     @property
     def width(self) -> int:
@@ -49,11 +49,6 @@ class Panels:
     @property
     def itemsize(self) -> int:
         return self.simd.target.vectors.n_bytes // self.simd.lanes
-
-    @property
-    def can_prefetch_rows(self) -> bool:
-        """Whether it has the time, and no W of its own to prefetch."""
-        return self.pack is None and self.width > self.height
 
     def fill(self, pack: Pointer) -> None:
         code, n_in, height = self.simd.code, self.matrix.n_in, self.height
@@ -113,7 +108,7 @@ class Panels:
     def _biases(self, first: Int) -> list[Value]:
         if self.transposed or not self.matrix.bias:
             return [self.simd.zero(self.weights.element)] * self.height
-        biases = self.weights + self.matrix.bias_start + first
+        biases = self.weights + self.matrix.size + first
         return [self.simd.splat((biases + i).load()) for i in range(self.height)]
 
     def _factors(self, start: Int, first: Int) -> Strided:

@@ -144,6 +144,11 @@ class Simd:
     def add(self, a: Value, b: Value) -> Value:
         return self.builder.fadd(a, b, flags=FUSABLE)
 
+    def maximum(self, a: Value, b: Value) -> Value:
+        """NaN if either is."""
+        larger = self.builder.select(self.builder.fcmp_ordered("<", a, b), b, a)
+        return self.builder.select(self.builder.fcmp_unordered("uno", b, b), b, larger)
+
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         name = f"llvm.fmuladd.{suffix(c.type)}"
         return self.code.call(name, a, b, c, result=c.type)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from autodispatch._routes.cpu.codegen.code import ADDRESS, BYTE, WORD, Code, Index, Int, Value
 from autodispatch._routes.cpu.codegen.products import Strided
 from autodispatch._routes.cpu.codegen.simd import Simd, suffix
-from autodispatch._routes.cpu.tiling import MOST_COLUMNS
+from autodispatch._routes.cpu.plan.tiling import MOST_COLUMNS
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,255 @@
+"""A callable that owns its binding to operands, its cached decisions and its native entry.
+
+A subclass says once how arguments are checked and how they become a problem's operands. Calls in
+Python and native calls both follow from that, so the two cannot disagree.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import prod
+from operator import is_
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodispatch._dispatch.call import Call, call_for
+from autodispatch._dispatch.environment import Cache
+from autodispatch._dispatch.residency import Holder, resident_of
+from autodispatch._dispatch.settings import SETTINGS, current_settings
+from autodispatch._ir.problem import Problem
+from autodispatch._routes import places
+from autodispatch._routes.cpu.abi import SlotKind, Words
+from autodispatch._routes.cpu.runtime.signatures import Item, native_entry, signature
+from autodispatch._routes.places import Array, Place
+from autodispatch._routes.protocol import Route
+
+#: A loop may go round this many kinds of call, and find each of them native.
+_MOST_SIGNATURES = 8
+_FLOAT64 = np.dtype("float64")
+
+
+class Argument(NamedTuple):
+    """All that a binding may know of an array, of a `Holder`, or of a float."""
+
+    position: int
+    kind: type
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    place: Place
+
+
+class New(NamedTuple):
+    """A result that is the operand `name`. One that `is_float` is a Python float on the host."""
+
+    name: str
+    shape: tuple[int, ...]
+    is_float: bool = False
+
+
+class Binding(NamedTuple):
+    """`operands` gives, by name, an `Argument` or an array that never changes.
+
+    `results` is one or a list of: a `New`, an `Argument`, or any other object as it is. Results lie
+    at `place`, but those that the program keeps lie where it ran. An int64 argument that is not
+    within its `bounds` is never taken natively. The first `Holder` among the operands keeps the
+    accounts by which all of them move.
+    """
+
+    problem: Problem
+    operands: Mapping[str, Any]
+    results: Any
+    place: Place
+    bounds: Mapping[str, int] = {}
+
+
+@dataclass
+class _Bound:
+    """`seen` is what the latest call matched by identity, and `native` any signature for that."""
+
+    binding: Binding
+    call: Call
+    results: list[Any]
+    holders: list[int]
+    seen: list[object] | None = None
+    native: Words | None = None
+
+
+class Compiled(Cache, ABC):
+    """`call(*arguments)` runs it. Read that anew each time: a refresh replaces it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.clear()
+
+    @abstractmethod
+    def convert(self, *arguments: Any, **_: Any) -> tuple[Any, ...]:
+        """Check the arguments, and give them as C-contiguous arrays, floats and hashable objects.
+
+        Arguments that are like any that this has returned skip it, so it must leave those as
+        they are, unless an index is out of bounds.
+        """
+
+    @abstractmethod
+    def bind(self, *arguments: Any, **_: Any) -> Binding:
+        """From converted arguments, with an `Argument` for each that may differ between calls."""
+
+    def trace(self, *arguments: Any, **_: Any) -> Any:
+        """What the call means in the body of a function."""
+        raise TypeError(
+            "in the body of a function a model can only be called, as in net(x); write its loss "
+            "in NumPy, and take derivatives with ad.grad"
+        )
+
+    def clear(self) -> None:
+        super().clear()
+        self._signatures: tuple[Words, ...] = ()
+        self.call: Callable[..., Any] = self._in_python
+        self._converted: Callable[..., Any] = self._run
+
+    def _in_python(self, *arguments: Any) -> Any:
+        if current_settings().defining:
+            return self.trace(*arguments)
+        return self._converted(*self.convert(*arguments))
+
+    def _bound(self, arguments: tuple[Any, ...]) -> _Bound:
+        described = tuple(map(describe, arguments, range(len(arguments))))
+        key = described, current_settings()
+        if (bound := self.get(key)) is None:
+            binding = self.bind(*described)
+            results = binding.results if isinstance(binding.results, list) else [binding.results]
+            _check(binding, results)
+            call = call_for(binding.problem, binding.place)
+            held = (each for each in binding.operands.values() if isinstance(each, Argument))
+            holders = [each.position for each in held if issubclass(each.kind, Holder)]
+            bound = self.keep(key, _Bound(binding, call, results, holders))
+        return bound  # type: ignore[no-any-return]
+
+    def _run(self, *arguments: Any) -> Any:
+        bound = self._bound(arguments)
+        binding, call, program = bound.binding, bound.call, bound.binding.problem.task.program
+        # One call into C, so that no thread can update some of the holders in between.
+        residents = [*map(resident_of, [arguments[position] for position in bound.holders])]
+
+        def job(route: Route, at: Place) -> list[Any]:
+            given = list(arguments)
+            for position, resident in zip(bound.holders, residents, strict=True):
+                given[position] = resident.on(at)
+            arrays = {
+                name: _as_array(given[each.position]) if isinstance(each, Argument) else each
+                for name, each in binding.operands.items()
+            }
+            results = []
+            for each in bound.results:
+                if isinstance(each, New):
+                    operand = program.named[each.name]
+                    make = places.buffer if operand.kept else places.result
+                    where = at if operand.kept else binding.place
+                    each = arrays[operand.name] = make(each.shape, np.dtype(operand.dtype), where)
+                results.append(given[each.position] if isinstance(each, Argument) else each)
+            call.launch(route, *program.arrange(arrays))
+            return results
+
+        results = call.run(job, residents)
+        if binding.place is None:
+            for index, each in enumerate(bound.results):
+                if isinstance(each, New) and each.is_float:
+                    results[index] = float(results[index])
+        if call.direct is not None:
+            self._offer(bound, arguments)
+        return tuple(results) if isinstance(binding.results, list) else results[0]
+
+    def _offer(self, bound: _Bound, arguments: tuple[Any, ...]) -> None:
+        """Make calls like this native, if it is the second: the first may also be the last."""
+        seen = [each for each in arguments if not isinstance(each, np.ndarray | Holder | float)]
+        if bound.seen is None or not all(map(is_, seen, bound.seen)):
+            bound.seen, bound.native = seen, None
+            return
+        if bound.native is None:
+            bound.native = _signature(bound, arguments)
+        if (native := bound.native) is None or any(each is native for each in self._signatures):
+            return
+        # New functions, since another thread may be reading the signatures of the old ones.
+        self._signatures = signatures = (native, *self._signatures)[:_MOST_SIGNATURES]
+        self.call = native_entry(self._in_python, signatures)
+        self._converted = native_entry(self._run, signatures)
+
+
+def describe(argument: Any, position: int) -> Any:
+    """An `Argument`, or the object itself if it is none of those."""
+    kind = type(argument)
+    if kind is np.ndarray:
+        return Argument(position, kind, argument.shape, argument.dtype, None)
+    if kind is float:
+        return Argument(position, kind, (), _FLOAT64, None)
+    if isinstance(argument, Holder):
+        array = next(iter(argument.resident.copies.values()))
+        return Argument(position, kind, array.shape, array.dtype, None)
+    if hasattr(kind, "__cuda_array_interface__") or isinstance(argument, np.ndarray):
+        return Argument(position, kind, argument.shape, argument.dtype, places.place_of(argument))
+    return argument
+
+
+def _as_array(value: Any) -> Array:
+    return np.array(value) if type(value) is float else value
+
+
+def _signature(bound: _Bound, arguments: tuple[Any, ...]) -> Words | None:
+    binding, task = bound.binding, bound.binding.problem.task
+    positions = {operand.name: position for position, operand in enumerate(task.program.operands)}
+    constants = {positions[each.name]: each.values for each in task.program.operands}
+    names = {}
+    for name, each in binding.operands.items():
+        if isinstance(each, Argument):
+            names[each.position] = name
+        else:
+            constants[positions[name]] = each
+    written = {each.position for each in bound.results if isinstance(each, Argument)}
+
+    def argument(each: Any) -> Item:
+        if not isinstance(each, Argument):
+            return Item(SlotKind.SAME, each)
+        kind = SlotKind.OUT if each.position in written else SlotKind.ARRAY
+        if not issubclass(each.kind, np.ndarray):
+            kind = SlotKind.FLOAT if each.kind is float else SlotKind.HOLDER
+        name = names.get(each.position, "")
+        bound = binding.bounds.get(name, 0)
+        return Item(kind, each.kind, positions.get(name, -1), each.dtype, each.shape, bound)
+
+    def result(each: Any) -> Item:
+        if isinstance(each, Argument):
+            return Item(SlotKind.GIVEN, position=each.position)
+        if not isinstance(each, New):
+            return Item(SlotKind.SAME, each)
+        operand = task.program.named[each.name]
+        kind = (
+            SlotKind.ALIGNED
+            if operand.kept
+            else SlotKind.FLOAT
+            if each.is_float
+            else SlotKind.ARRAY
+        )
+        return Item(kind, None, positions[each.name], np.dtype(operand.dtype), each.shape)
+
+    results = [*map(result, bound.results)]
+    return signature(
+        bound.call.direct,
+        [argument(describe(each, position)) for position, each in enumerate(arguments)],
+        results if isinstance(binding.results, list) else results[0],
+        {position: array for position, array in constants.items() if array is not None},
+        SETTINGS,
+        ("resident", "uncontested" if task.updates_weights else "host"),
+    )
+
+
+def _check(binding: Binding, results: list[Any]) -> None:
+    """Kernels trust their operands, so a binding's mistake must not get as far as one."""
+    problem = binding.problem
+    given = {**binding.operands, **{each.name: each for each in results if isinstance(each, New)}}
+    taken = [each.position for each in given.values() if isinstance(each, Argument)]
+    for operand in problem.task.program.operands:
+        array = given[operand.name] if operand.values is None else operand.values
+        has_dtype = getattr(array, "dtype", operand.dtype) == operand.dtype
+        has_size = prod(array.shape) == prod(problem.shape(operand))
+        if not (has_dtype and has_size) or len(set(taken)) < len(taken):
+            raise TypeError(f"the operand {operand.name} was bound to {array}")

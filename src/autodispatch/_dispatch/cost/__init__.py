@@ -1,0 +1,1 @@
+"""Predicts a route's seconds, and learns to from timings."""

@@ -1,0 +1,61 @@
+"""From a Python function to its graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from autodispatch._graph.graph import Graph, Port, Result
+from autodispatch._graph.node import placeholder
+from autodispatch._graph.trace import Trace, current_trace
+from autodispatch._graph.tracing.traced import Traced, lift
+
+#: Forward mode makes a pass for each input, so it is not even tried for more than these.
+_MOST_FORWARD_INPUTS = 128
+
+
+class Definition(NamedTuple):
+    """`parts` are in the order of the graph's. A body that `returns_tuple` has several results."""
+
+    graph: Graph
+    parts: list[Any]
+    returns_tuple: bool
+    warnings: list[str]
+
+
+def define(body: Callable[..., Any], ports: Sequence[Port], dtype: str) -> Definition:
+    """`body` takes the arguments by position. A `dtype` that is empty is left to its parts."""
+    first, again = _run(body, ports, trace := Trace(dtype)), _run(body, ports, Trace(dtype))
+    if first.graph != again.graph or [*map(id, first.parts)] != [*map(id, again.parts)]:
+        raise TypeError(
+            "the body did something else when it was run again, so it is not one function; draw "
+            "with ad.normal or ad.uniform and not np.random, make its networks outside it, and "
+            "pass whatever changes as an argument"
+        )
+    if trace.used_reverse and sum(port.width for port in ports) <= _MOST_FORWARD_INPUTS:
+        # Which mode is cheaper shows only now: a Laplacian uses few of its Hessian's entries.
+        return min(first, _run(body, ports, Trace(dtype, forward_only=True)), key=_multiply_adds)
+    return first
+
+
+def _multiply_adds(definition: Definition) -> int:
+    nodes = definition.graph.nodes
+    return sum(node.args[1].width if node.op == "dense" else node.width for node in nodes)
+
+
+def _run(body: Callable[..., Any], ports: Sequence[Port], trace: Trace) -> Definition:
+    token = current_trace.set(trace)
+    try:
+        inputs = (placeholder(i, port.width, port.dtype) for i, port in enumerate(ports))
+        returned = body(*(Traced(x, port.shape) for x, port in zip(inputs, ports, strict=True)))
+        is_tuple = isinstance(returned, tuple)
+        values = returned if is_tuple else (returned,)
+        if not values or any(value is None for value in values):
+            raise TypeError(f"the body returned {returned!r}; return an array, or a tuple of them")
+        results = tuple(Result(value.node, value.shape) for value in map(lift, values))
+    except (ValueError, IndexError) as error:
+        if not trace.refusal:
+            raise
+        raise TypeError(trace.refusal).with_traceback(error.__traceback__) from None
+    finally:
+        current_trace.reset(token)
+    graph = Graph(tuple(ports), tuple(trace.footprints), results, trace.dtype or "float32")
+    return Definition(graph, trace.parts, is_tuple, trace.warnings)

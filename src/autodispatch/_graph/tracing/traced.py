@@ -1,0 +1,235 @@
+"""The stand-in for an array, and how other values become one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from math import prod
+from typing import Any, NoReturn, TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from autodispatch._graph import layout
+from autodispatch._graph.graph import Shape
+from autodispatch._graph.node import FLOATS, REAL, Array, Node, broadcast, cast, constant
+from autodispatch._graph.trace import current_trace, refusal
+from autodispatch._ir.expr import FLAG, INDEX
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: What can be traced, by the name that NumPy or SciPy gives it. "getitem" is indexing.
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+_KINDS = {"b": FLAG, "i": INDEX, "u": INDEX, "f": REAL}
+_NO_VALUE = "a traced value has no number until the function is called"
+
+
+def implements(*names: str) -> Callable[[F], F]:
+    def enter(function: F) -> F:
+        FUNCTIONS.update(dict.fromkeys(names, function))
+        return function
+
+    return enter
+
+
+def dispatch(name: str, *args: Any, **keywords: Any) -> Any:
+    if name not in FUNCTIONS:
+        raise refusal(
+            f"{name} cannot be traced; write it with the NumPy functions that the manual lists "
+            f"under Functions, or work it out beforehand and pass it as an argument"
+        )
+    if keywords.pop("out", None) is not None:
+        raise refusal(
+            f"{name} cannot write a traced value into an existing array; write y = y + x for "
+            f"y += x, and leave out out="
+        )
+    if keywords:
+        try:
+            inspect.signature(FUNCTIONS[name]).bind(*args, **keywords)
+        except TypeError as error:
+            raise refusal(f"{name} cannot be traced like this ({error}); leave that out") from None
+    return FUNCTIONS[name](*args, **keywords)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **keywords: dispatch(name, self, *args, **keywords)
+
+
+def _refused(message: str) -> Callable[..., NoReturn]:
+    def refuse(self: object, *args: object) -> NoReturn:
+        raise refusal(message)
+
+    return refuse
+
+
+class Traced(NDArrayOperatorsMixin):
+    """An array of one row's values. One that only rearranges another knows its `origin`.
+
+    That is the other's node, and the position there of each of its own elements.
+    """
+
+    def __init__(self, node: Node, shape: Shape, origin: tuple[Node, Array] | None = None) -> None:
+        self._node, self.shape, self._origin = node, shape, origin
+        self._trace = current_trace.get()
+        #: The live arrays that would share its memory in NumPy, if there have been any.
+        self._views: WeakValueDictionary[int, Traced] | None = None
+
+    @property
+    def node(self) -> Node:
+        if self._trace is not current_trace.get():
+            raise refusal(
+                "this traced value was kept from the body of a function, and means nothing outside "
+                "it; return it from that function, or pass it to this one as an argument"
+            )
+        return self._node
+
+    @property
+    def origin(self) -> tuple[Node, Array]:
+        node = self.node
+        return self._origin or (node, self.positions)
+
+    @property
+    def positions(self) -> Array:
+        return np.arange(self.size).reshape(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Floats are float64 here, so that no constant made to match them is rounded too soon."""
+        return np.dtype("float64" if self._node.dtype in FLOATS else self._node.dtype)
+
+    def rearranged(self, arrange: Callable[[Array], Any]) -> Any:
+        """What a NumPy function that only moves elements would make of this array."""
+        source, positions = self.origin
+        moved = arrange(positions)
+        if isinstance(moved, list | tuple):
+            return type(moved)(self._at(source, each, positions) for each in moved)
+        return self._at(source, moved, positions)
+
+    def _at(self, source: Node, moved: Array, positions: Array) -> Traced | Array:
+        if not moved.size:
+            return np.empty(moved.shape)
+        result = Traced(layout.take(source, moved), moved.shape, (source, np.asarray(moved)))
+        if moved.ndim and np.may_share_memory(moved, positions):
+            if self._views is None:
+                self._views = WeakValueDictionary({id(self): self})
+            result._views, self._views[id(result)] = self._views, result
+        return result
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        if keywords.get("out", (None,))[0] is not self:
+            return dispatch(name, *args, **keywords)
+        del keywords["out"]
+        return self._become(lift(dispatch(name, *args, **keywords)))
+
+    def _become(self, result: Traced) -> Traced:
+        """x += y. Other names for x see the change, as in NumPy, unless x is a single number."""
+        if not self.shape:
+            return result
+        if result.shape != self.shape:
+            raise ValueError(f"an array of shape {self.shape} cannot take {result.shape} in place")
+        if self._views is not None and len(self._views) > 1:
+            raise refusal("an array that shares memory cannot be changed in place; write x = x + y")
+        self._node, self._origin = result.node, None
+        return self
+
+    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        module = function.__module__.removeprefix("numpy").lstrip(".")
+        return dispatch(f"{module}.{function.__name__}".lstrip("."), *args, **keywords)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a single traced number")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Traced]:
+        return iter([self[i] for i in range(len(self))])
+
+    def __getitem__(self, key: Any) -> Any:
+        return dispatch("getitem", self, key)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a traced array has no attribute {name!r}")
+        return _method(name).__get__(self)
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    def reshape(self, *shape: Any, **keywords: Any) -> Any:
+        return self.rearranged(lambda positions: positions.reshape(*shape, **keywords))
+
+    def transpose(self, *axes: Any) -> Any:
+        return self.rearranged(lambda positions: positions.transpose(*axes))
+
+    def __repr__(self) -> str:
+        return f"<traced array of shape {self.shape}>"
+
+    __bool__ = _refused(f"{_NO_VALUE}, so Python cannot branch on it; write np.where(x > 0, a, b)")
+    __float__ = __complex__ = __round__ = __trunc__ = item = tolist = _refused(
+        f"{_NO_VALUE}, so it cannot be a Python float, or go into an array of floats; write np.exp "
+        f"for math.exp, leave out float(), and build arrays with ad.array([a, b]) or np.stack"
+    )
+    __int__ = __index__ = _refused(
+        f"{_NO_VALUE}, so it cannot be a Python int, or index a list or a NumPy array; write "
+        f"ad.array(table)[index]"
+    )
+    __setitem__ = _refused(
+        "a traced array cannot be assigned to; build a new one with np.concatenate, np.stack or "
+        "np.where"
+    )
+
+
+def is_traced(value: Any) -> bool:
+    """Whether a value is a traced one or a `Parameter`, or a list or an array with any in it."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.ravel().tolist()
+    if isinstance(value, list | tuple):
+        return any(map(is_traced, value))
+    return isinstance(value, Traced) or hasattr(type(value), "_traced")
+
+
+def lift(value: Any) -> Traced:
+    if isinstance(value, Traced):
+        return value
+    if hasattr(type(value), "_traced"):
+        return value._traced()  # type: ignore[no-any-return]
+    if is_traced(value):
+        items = value.tolist() if isinstance(value, np.ndarray) else value
+        return lift(dispatch("stack", items) if isinstance(items, list | tuple) else items)
+    array = np.asarray(value)
+    if array.dtype.kind not in _KINDS or not array.size:
+        raise refusal(f"{value!r:.80} cannot be part of a function; give one or more real numbers")
+    return Traced(constant(array, _KINDS[array.dtype.kind]), array.shape)
+
+
+def real(value: Any) -> Traced:
+    """As floats."""
+    x = lift(value)
+    return x if x.node.dtype == REAL else Traced(cast(x.node, REAL), x.shape)
+
+
+def common_dtype(values: list[Traced]) -> str:
+    dtypes = {each.node.dtype for each in values}
+    return REAL if dtypes & FLOATS else INDEX if INDEX in dtypes else FLAG
+
+
+def broadcast_together(values: list[Traced]) -> tuple[list[Node], Shape]:
+    shape = np.broadcast_shapes(*(each.shape for each in values))
+
+    def spread(x: Traced) -> Node:
+        if x.size in (1, prod(shape)):
+            return broadcast(x.node, prod(shape))
+        return layout.take(x.node, np.broadcast_to(x.positions, shape))
+
+    return [spread(each) for each in values], shape

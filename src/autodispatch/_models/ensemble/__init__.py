@@ -1,0 +1,1 @@
+"""Chains of one structure, packed so that they share every call."""

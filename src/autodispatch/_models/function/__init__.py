@@ -1,0 +1,1 @@
+"""Functions written in NumPy, and the objectives made of them."""

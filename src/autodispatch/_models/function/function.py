@@ -1,0 +1,255 @@
+"""A function of one row, written in NumPy."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property, update_wrapper
+from typing import Any, Self
+
+import numpy as np
+
+from autodispatch._dispatch.settings import current_settings, untraced
+from autodispatch._errors import DivergenceError
+from autodispatch._graph import listing
+from autodispatch._graph.node import REAL
+from autodispatch._ir.expr import FLAG
+from autodispatch._models.function.arguments import declared, port_of
+from autodispatch._models.function.calls import calls_for
+from autodispatch._models.function.objective import Objective
+from autodispatch._models.function.terms import Terms
+from autodispatch._models.inputs import checks
+from autodispatch._models.parts.blending import blend
+from autodispatch._models.parts.body import Bodied, Body
+from autodispatch._models.parts.model import Model
+from autodispatch._models.parts.trainee import Trainee
+from autodispatch._models.supervised.model import LossLike, SingleLearner
+from autodispatch._models.supervised.source import Supervised
+from autodispatch._models.train.optimizers import Optimizer, without_state
+from autodispatch._models.train.penalty import Penalty
+from autodispatch._routes.places import Array
+
+_OPS = ("forward", "loss", "grad", "vjp", "jacobian", "step", "update", "blend")
+
+
+def function(
+    *, dtype: Any = None, seed: int | None = None, **shapes: Any
+) -> Callable[[Any], "Function"]:
+    """Decorates a function of one row, and traces it. Each keyword is an argument's shape.
+
+    A shape is `3`, `(30, 2)`, `()` for a number, or `int` for an index. The chains, ensembles and
+    `Parameter`s that the body uses stay live. Anything else that it captures is a constant.
+    """
+    ports = {name: port_of(name, shape) for name, shape in shapes.items()}
+
+    def decorate(body: Callable[..., Any]) -> Function:
+        names, by_position = declared(body, shapes)
+        precision = "" if dtype is None else checks.float_dtype(dtype).name
+        entropy = None if seed is None else checks.whole(seed, "seed", 0)
+        traced = Body.traced(by_position, [ports[name] for name in names], precision, entropy)
+        made = function_of(traced, names, getattr(body, "__name__", "function"))
+        return update_wrapper(made, body, updated=())  # type: ignore[return-value]
+
+    return decorate
+
+
+class Function(Bodied, SingleLearner):
+    """Made by `ad.function`. Each argument is (*rows, *shape), or just its shape and then shared.
+
+    `__wrapped__` runs the body itself on NumPy values, for a debugger.
+    """
+
+    __name__: str
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise TypeError("make a Function by decorating one with @ad.function(x=3, ...)")
+
+    def _adopt(self, body: Body, names: Sequence[str], name: str) -> None:
+        self._body, self._stream, self._trainee, self.__name__ = (
+            body,
+            body.stream,
+            Trainee(body.parts),
+            name,
+        )
+        self._calls = calls_for(body.graph, tuple(names), body.returns_tuple)
+        self._forward, self._parts = self._calls.forward, body.parts
+        self._gives_flags = any(result.node.dtype == FLAG for result in body.graph.results)
+        self._is_plain = body.stream is None and not self._gives_flags
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return function_of, (self._body, self._calls.arguments.names, self.__name__)
+
+    def __repr__(self) -> str:
+        ports = zip(self._calls.arguments.names, self._body.graph.arguments, strict=True)
+        shapes = (f"{name}={port.shape if port.dtype == REAL else 'int'}" for name, port in ports)
+        return f"Function({self.__name__}({', '.join(shapes)}), {self.dtype})"
+
+    def __str__(self) -> str:
+        """With its graph."""
+        parts = [f"part{i}" for i in range(len(self._parts))]
+        lines = [f"{name} = {part!r}" for name, part in zip(parts, self.parts, strict=True)]
+        lines += listing.show(self._body.graph, [*self._calls.arguments.names], parts)
+        return "\n  ".join([repr(self), *lines])
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self._body.graph.dtype)
+
+    @property
+    def parts(self) -> list[Model]:
+        """The chains, ensembles and `Parameter`s that it uses, in order. `params` joins theirs."""
+        return list(self._body.owners)
+
+    @property
+    def _supervised(self) -> Supervised:  # type: ignore[override]
+        return self._calls.supervised
+
+    def __call__(self, /, *arguments: Any, rows: int | None = None, **named: Any) -> Any:
+        """`rows` gives rows to a call whose arguments are all shared."""
+        if self._is_plain and not named:
+            return self._forward.call(rows, None, *self._parts, *arguments)
+        arguments, is_traced = (
+            self._calls.arguments.in_order(arguments, named),
+            current_settings().defining,
+        )
+        results = self._forward.call(
+            rows, None, *self._body.own_arguments(not is_traced), *arguments
+        )
+        if is_traced or not self._gives_flags:
+            return results
+        pairs = zip(
+            results if self._body.returns_tuple else [results],
+            self._body.graph.results,
+            strict=True,
+        )
+        typed = tuple(y.astype(bool) if result.node.dtype == FLAG else y for y, result in pairs)
+        return typed if self._body.returns_tuple else typed[0]
+
+    def jacobian(
+        self, /, *arguments: Any, wrt: str | None = None, rows: int | None = None, **named: Any
+    ) -> Array:
+        """(*rows, *result's shape, *argument's shape), by the first argument or the one named."""
+        calls = self._calls
+        given, by = calls.arguments.in_order(arguments, named), calls.arguments.position_of(wrt)
+        return calls.jacobian.call(rows, by, *self._body.own_arguments(), *given)
+
+    def vjp(
+        self,
+        /,
+        *arguments: Any,
+        cotangent: Any = None,
+        wrt: str = "both",
+        rows: int | None = None,
+        **named: Any,
+    ) -> tuple[Any, Array]:
+        """(dx, dparams) of sum(cotangent * self(...)). It may also come last by position.
+
+        `dx` is a tuple if there are several arguments. It is summed over rows for a shared one, and
+        None for an index. `wrt="x"` or "params" leaves one of the two None.
+        """
+        calls, wrt = self._calls, checks.one_of(wrt, "wrt", ("both", "x", "params"))
+        if cotangent is None:
+            if len(arguments) + len(named) <= len(calls.arguments.names):
+                raise TypeError("vjp needs a cotangent; pass one with the shape of the result")
+            arguments, cotangent = arguments[:-1], arguments[-1]
+        given = calls.arguments.in_order(arguments, named)
+        *by_row, dparams = calls.vjp.call(rows, wrt, *self._body.own_arguments(), *given, cotangent)
+        dx = [
+            d.sum(tuple(range(d.ndim - np.ndim(x)))) if d is not None and d.ndim > np.ndim(x) else d
+            for d, x in zip(by_row, given, strict=True)
+        ]
+        if dparams is None and wrt != "x":
+            dparams = np.zeros(0, self.dtype)
+        return None if wrt == "params" else dx[0] if len(dx) == 1 else tuple(dx), dparams
+
+    @cached_property
+    def _terms(self) -> Terms:
+        results = self._body.graph.results
+        if len(results) > 1 or (results[0].node.width, results[0].node.dtype) != (1, REAL):
+            raise TypeError(
+                f"mean needs one float for each row, but {self.__name__} gives shapes "
+                f"{[result.shape for result in results]}; return one number, as with np.sum"
+            )
+        return Terms((self._body,), (self._calls.arguments,))
+
+    def mean(self, /, *arguments: Any, rows: int | None = None, **named: Any) -> Objective:
+        """The mean of its result over the rows, to evaluate, differentiate or minimise."""
+        if named or len(arguments) != len(self._body.graph.arguments):
+            arguments = self._calls.arguments.in_order(arguments, named)
+        return Objective(self._terms, (rows, *arguments))
+
+    def _with(self, owners: Sequence[Model] | None) -> "Function":
+        return function_of(self._body.forked(owners), self._calls.arguments.names, self.__name__)
+
+    def copy(self) -> "Function":
+        """The same function of copies of its parts. Its draws go on from where these are."""
+        return self._with([part.copy() for part in self._body.owners])  # type: ignore[attr-defined]
+
+    __copy__ = copy
+
+    def blend(self, source: Self, tau: float) -> None:
+        """Move its parts' parameters a fraction `tau` of the way to those of `source`'s."""
+        if not isinstance(source, Function):
+            raise TypeError(f"source is {source!r}; pass a function with parts like this one's")
+        if source._trainee.signature != self._trainee.signature:
+            raise ValueError(f"cannot blend {source.parts} into {self.parts}; they must be alike")
+        blend(self._trainee, source._trainee, tau)
+        for own, other in zip(self._parts, source._parts, strict=True):
+            own.doubt_blend(other)
+
+    def prepare(
+        self,
+        batch: int,
+        op: str = "forward",
+        *,
+        loss: LossLike | None = None,
+        weight: Any = None,
+        penalty: Penalty | None = None,
+        optimizer: Optimizer | None = None,
+        wrt: Any = None,
+    ) -> None:
+        """Compile and decide now, for calls in which every argument has `batch` rows.
+
+        "loss", "grad" and "step" are those of its `mean`, unless it is given a `loss` or gives no
+        single number. Nothing changes, and no draws are used up.
+        """
+        op, batch = checks.one_of(op, "op", _OPS), checks.whole(batch, "batch", 0)
+        is_mean = loss is None and self._body.graph.results[0].node.width == 1
+        # Only a call that repeats gets a native signature, or a graph on the GPU.
+        for rows in 2 * [(batch,), *[()] * (batch == 1 and weight is None)]:
+            twin, given = self.copy(), self._calls.arguments.zeros(rows)
+            with untraced(), suppress(DivergenceError):
+                if op == "forward":
+                    twin(*given)
+                elif op == "jacobian":
+                    twin.jacobian(*given, wrt=wrt)
+                elif op == "vjp":
+                    twin.vjp(*given, cotangent=twin(*given), wrt=wrt or "both")
+                elif op == "blend":
+                    twin.blend(self, 0.5)
+                elif op == "update":
+                    without_state(optimizer).update(twin, np.ones_like(self.params))
+                elif not is_mean:
+                    twin._rehearse(op, given[0], weight, loss or "mse", penalty, optimizer)
+                else:
+                    mean, own = twin.mean(*given), self._counterparts(wrt, twin)
+                    if op == "step":
+                        mean.step(without_state(optimizer), own, penalty=penalty)
+                    else:
+                        (mean.value_and_grad if op == "grad" else mean.value)(own, penalty=penalty)
+
+    def _counterparts(self, wrt: Any, twin: "Function") -> Any:
+        """`wrt` among the parts of a copy."""
+        if wrt is None:
+            return None
+        named = self._terms.select(wrt, "step").trainee.parts
+        return [twin.parts[self._parts.index(part)] for part in named]
+
+
+def function_of(body: Body, names: Sequence[str], name: str) -> Function:
+    """Pickles name this function."""
+    made = object.__new__(Function)
+    made._adopt(body, names, name)
+    return made
+
+
+def names_of(function: Function) -> tuple[str, ...]:
+    return function._calls.arguments.names

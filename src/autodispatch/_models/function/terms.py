@@ -1,0 +1,196 @@
+"""A sum of functions' means: which parts it has, which are trained, and its compiled calls."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from itertools import accumulate, chain
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodispatch._graph.cotangents import reached_parts
+from autodispatch._graph.graph import Footprint, Shape
+from autodispatch._models.function.arguments import Arguments, check_rows
+from autodispatch._models.parts.body import Body
+from autodispatch._models.parts.model import Model, trainee_of
+from autodispatch._models.parts.part import Part
+from autodispatch._models.parts.trainee import Trainee
+from autodispatch._models.train.penalty import check_penalty, penalised, penalty_operands
+from autodispatch._models.train.sources import Posed, Source
+from autodispatch._programs.criterion import Criterion, Term
+from autodispatch._routes import places
+from autodispatch._routes.places import Array
+
+#: An objective keeps its plans for this many choices of `wrt`, and its sums with this many others.
+_MOST_REMEMBERED = 16
+
+
+class Means(Source):
+    """(penalty, coefficients, *parts, *(key, count), *(rows, *arguments)), the last two by term.
+
+    `numbers` says which of the `parts` each term's are. The first `n_trained` are trained.
+    """
+
+    def __init__(
+        self,
+        terms: tuple[Arguments, ...],
+        numbers: tuple[tuple[int, ...], ...],
+        parts: tuple[Footprint, ...],
+        n_trained: int,
+    ) -> None:
+        self.terms, self.numbers, self.parts, self.n_trained = terms, numbers, parts, n_trained
+        self.own = [f"weights{i}" for i in range(len(parts))]
+        for t, term in enumerate(terms):
+            self.own += [f"key_{t}", f"count_{t}"] if term.graph.draws else []
+        self.starts = [*accumulate((1 + len(t.names) for t in terms), initial=2 + len(self.own))]
+
+    def _by_term(self, arguments: Sequence[Any]) -> list[tuple[Arguments, Any, Sequence[Any]]]:
+        spans = zip(self.terms, self.starts, self.starts[1:], strict=False)
+        return [
+            (term, arguments[start], arguments[start + 1 : stop]) for term, start, stop in spans
+        ]
+
+    def convert(self, *arguments: Any) -> tuple[Any, ...]:
+        check_penalty(arguments[0])
+        by_term = self._by_term(arguments)
+        arrays = iter(
+            places.together([x for term, _, given in by_term for x in term.convert(given)])
+        )
+        data = ([check_rows(rows), *(next(arrays) for _ in given)] for _, rows, given in by_term)
+        return *arguments[: self.starts[0]], *chain(*data)
+
+    def pose(self, *arguments: Any) -> Posed:
+        penalty, coefficients = arguments[:2]
+        operands = dict(zip(self.own, arguments[2:], strict=False)) | penalty_operands(penalty)
+        operands |= {} if coefficients is None else {"coefficients": coefficients}
+        terms, extents, counts, place = [], [], [], None
+        bounds: dict[str, int] = {}
+        for t, (term, rows, given) in enumerate(self._by_term(arguments)):
+            shape, have_rows = term.rows_of(given, rows)
+            counts.append(prod(shape))
+            counted_by = next((i for i, has in enumerate(have_rows) if has or counts[t] == 1), None)
+            terms.append(Term(term.graph, self.numbers[t], 1, counted_by, counts[t] == counts[0]))
+            operands |= {f"x{i}_{t}": array for i, array in enumerate(given)}
+            extents += term.extents(shape, have_rows, f"_{t}")
+            bounds |= term.bounds(f"_{t}")
+            place = given[0].place if given else place
+            if counted_by is None:
+                operands[f"rows_{t}"] = np.zeros(counts[t], term.graph.dtype)
+                extents.append((f"rows_{t}", 1, counts[t]))
+        wrt, is_scaled = tuple(range(self.n_trained)), coefficients is not None
+        criterion = Criterion(tuple(terms), self.parts, wrt, penalised(penalty), is_scaled)
+        return Posed(criterion, operands, tuple(extents), tuple(counts), (), place, bounds)
+
+    def refuse_bad_data(self, arguments: tuple[Any, ...], what: str = "") -> None:
+        """Nothing is refused. A NaN may well be meant, for a branch that `where` drops."""
+
+
+_means = lru_cache(maxsize=256)(Means)
+
+
+class Selection(NamedTuple):
+    """`parts` are all of them, the `trainee`'s first. `shapes` are those of the gradients asked."""
+
+    source: Means
+    trainee: Trainee
+    parts: tuple[Part, ...]
+    shapes: list[Shape]
+    #: The objects that were named, so that their ids stay theirs.
+    named: tuple[Any, ...]
+
+    def split(self, gradient: Array) -> list[Array]:
+        stops = accumulate(map(prod, self.shapes))
+        return [
+            gradient[s - prod(shape) : s].reshape(shape)
+            for shape, s in zip(self.shapes, stops, strict=True)
+        ]
+
+
+class Terms:
+    def __init__(self, bodies: tuple[Body, ...], arguments: tuple[Arguments, ...]) -> None:
+        self.bodies, self.arguments = bodies, arguments
+        self.streams = [body.stream for body in bodies if body.stream is not None]
+        self._selections: dict[object, Selection] = {}
+        self._sums: dict[Terms, Terms] = {}
+
+    def plus(self, other: "Terms") -> "Terms":
+        if (found := self._sums.get(other)) is None:
+            dtypes = [terms.bodies[0].graph.dtype for terms in (self, other)]
+            if dtypes[0] != dtypes[1]:
+                raise TypeError(
+                    f"cannot add {' and '.join(dtypes)} objectives; give both functions one dtype"
+                )
+            found = Terms(self.bodies + other.bodies, self.arguments + other.arguments)
+            _remember(self._sums, other, found)
+        return found
+
+    @cached_property
+    def reached(self) -> list[Part]:
+        """The parts that the gradient reaches, in order of first use."""
+        found = {body.parts[i] for body in self.bodies for i in reached_parts(body.graph)}
+        return [part for part in self._all_parts() if part in found]
+
+    def _all_parts(self) -> list[Part]:
+        return list(dict.fromkeys(part for body in self.bodies for part in body.parts))
+
+    def select(self, wrt: Any, purpose: str) -> Selection:
+        """For a "value", a "gradient" or a "step"."""
+        named = tuple(wrt) if isinstance(wrt, list | tuple) else (wrt,)
+        key = purpose, *map(id, named)
+        if (found := self._selections.get(key)) is None:
+            found = _remember(self._selections, key, self._select(named, purpose))
+        return found
+
+    def _select(self, named: tuple[Any, ...], purpose: str) -> Selection:
+        reached = self.reached
+        if len(named) != 1 or named[0] is not None:
+            groups = [self._parts_of(each, purpose) for each in named]
+        elif len(reached) == 1 or purpose == "value":
+            groups = [reached]
+        elif reached:
+            raise ValueError(
+                f"the gradient reaches {len(reached)} parts, {reached}; say which to train, as in "
+                f"wrt=net or wrt=[net, parameter]"
+            )
+        else:
+            raise ValueError(
+                "the gradient reaches no part; use a network or a Parameter in the loss"
+            )
+        trained = [part for group in groups for part in group]
+        if len(set(trained)) < len(trained) or not named:
+            raise ValueError(f"wrt names the parts {trained}; name one or more, each just once")
+        parts = tuple(dict.fromkeys([*trained, *self._all_parts()]))
+        numbers = tuple(tuple(map(parts.index, body.parts)) for body in self.bodies)
+        source = _means(
+            self.arguments, numbers, tuple(part.footprint for part in parts), len(trained)
+        )
+        shapes = [
+            trainee_of(each).params_shape if each is not None else reached[0].params_shape
+            for each in (named if purpose == "gradient" else ())
+        ]
+        return Selection(source, Trainee(trained), parts, shapes, named)
+
+    def _parts_of(self, named: Any, purpose: str) -> list[Part]:
+        """A function may have parts that are not reached. They are in its gradient, as zeros."""
+        if not isinstance(named, Model):
+            raise TypeError(f"wrt is {named!r}; pass a part, a function, or a list of those")
+        parts = trainee_of(named).parts
+        if not (own := [part for part in parts if part in self.reached]):
+            raise ValueError(
+                f"the gradient does not reach {named!r}, only {self.reached}; use it in the loss, "
+                f"outside any stop_gradient, or leave it out of wrt"
+            )
+        return [*parts] if purpose == "gradient" else own
+
+    def draws(self, n_calls: int = 1) -> list[Any]:
+        operands: list[Any] = []
+        for stream in self.streams:
+            operands += stream.take(n_calls)
+        return operands
+
+
+def _remember(known: dict[Any, Any], key: object, value: Any) -> Any:
+    if len(known) >= _MOST_REMEMBERED:
+        known.clear()
+    known[key] = value
+    return value

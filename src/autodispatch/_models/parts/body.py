@@ -1,0 +1,89 @@
+"""A traced function as the package sees it: its graph, its live parts and its stream of draws."""
+
+import hashlib
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from autodispatch._dispatch.settings import defining
+from autodispatch._graph.graph import Graph, Port
+from autodispatch._graph.listing import digest, graph_of, listing_of
+from autodispatch._graph.tracing.definition import define
+from autodispatch._models.inputs.caution import warn
+from autodispatch._models.parts.model import Model, trainee_of
+from autodispatch._models.parts.part import Part
+from autodispatch._routes.places import Array
+
+
+class Stream:
+    """A function's random numbers: `key` is two 32-bit words, and `count` its calls and steps."""
+
+    def __init__(self, key: Any, count: float = 0) -> None:
+        self.key, self.count = np.array(key, np.int64), float(count)
+
+    @staticmethod
+    def of(graph: Graph, seed: int | None) -> "Stream":
+        entropy = secrets.token_hex() if seed is None else str(seed)
+        return Stream(
+            np.frombuffer(hashlib.sha256(digest(graph) + entropy.encode()).digest(), "<u4", 2)
+        )
+
+    def take(self, n_calls: int = 1) -> tuple[Array, float]:
+        """The operands for the next call, after which `n_calls` are used up."""
+        count = self.count
+        self.count = count + n_calls
+        return self.key, count
+
+
+class Body:
+    """`owners` keeps the parts' public objects alive. Only a graph that draws has a `stream`."""
+
+    def __init__(
+        self, graph: Graph, parts: Sequence[Part], stream: Stream | None, returns_tuple: bool
+    ) -> None:
+        self.graph, self.parts, self.stream = graph, tuple(parts), stream
+        self.owners: tuple[Model, ...] = tuple(part.owner() for part in parts)
+        self.returns_tuple = returns_tuple
+
+    @staticmethod
+    def traced(
+        function: Callable[..., Any], ports: Sequence[Port], dtype: str, seed: int | None
+    ) -> "Body":
+        with defining():
+            graph, parts, returns_tuple, warnings = define(function, ports, dtype)
+        for message in warnings:
+            warn(message)
+        for part in parts:
+            part.settle(graph.dtype)
+        return Body(graph, parts, Stream.of(graph, seed) if graph.draws else None, returns_tuple)
+
+    def forked(self, owners: Sequence[Model] | None = None) -> "Body":
+        """With a stream that goes on by itself, and perhaps with the parts of other `owners`."""
+        parts = self.parts if owners is None else [trainee_of(each).parts[0] for each in owners]
+        stream = self.stream and Stream(self.stream.key, self.stream.count)
+        return Body(self.graph, parts, stream, self.returns_tuple)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return listing_of(self.graph), self.owners, self.stream, self.returns_tuple
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        listing, owners, *rest = state
+        Body.__init__(
+            self, graph_of(listing), [trainee_of(each).parts[0] for each in owners], *rest
+        )
+
+    def own_arguments(self, n_calls: int = 1) -> tuple[Any, ...]:
+        """The parts, and then any operands for draws."""
+        return self.parts if self.stream is None else (*self.parts, *self.stream.take(n_calls))
+
+
+class Bodied(Model):
+    """A public function."""
+
+    _body: Body
+
+
+def body_of(function: Bodied) -> Body:
+    return function._body

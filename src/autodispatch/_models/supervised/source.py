@@ -1,0 +1,203 @@
+"""The mean loss of a model from one vector to one vector, built in or the caller's own."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodispatch._dispatch.compiled import Argument
+from autodispatch._graph.graph import Footprint, Graph, Port, Result, Shape
+from autodispatch._graph.node import REAL, gated, placeholder
+from autodispatch._graph.rewriting import inline
+from autodispatch._models.inputs import checks
+from autodispatch._models.parts.body import Bodied, Body, Stream, body_of
+from autodispatch._models.parts.part import Part
+from autodispatch._models.parts.trainee import Trainee
+from autodispatch._models.supervised import targets
+from autodispatch._models.supervised.layout import Layout, Rows
+from autodispatch._models.train.epochs import Data
+from autodispatch._models.train.penalty import Penalty, check_penalty, penalised, penalty_operands
+from autodispatch._models.train.sources import Posed, Source
+from autodispatch._programs.criterion import Criterion, Term
+from autodispatch._programs.losses import LOSSES, supervised
+from autodispatch._routes.places import Array
+
+
+class OwnLoss(NamedTuple):
+    """A graph of (output, target). `parts` numbers its parts: the model's first, then others."""
+
+    graph: Graph
+    parts: tuple[int, ...]
+
+
+#: The native entry knows one by its identity.
+_own_loss = lru_cache(maxsize=256)(OwnLoss)
+
+
+@lru_cache(maxsize=256)
+def _with_own_loss(model: Graph, loss: OwnLoss, is_weighted: bool) -> Graph:
+    """(x, y, [weight]) -> a row's loss."""
+    ports = [*model.arguments, loss.graph.arguments[1], *[Port((1,))] * is_weighted]
+    given = model.results[0].node, placeholder(1, ports[1].width, ports[1].dtype)
+    (value,) = inline(loss.graph, given, loss.parts, model.draws)
+    value = gated(placeholder(2, 1), value) if is_weighted else value
+    parts: dict[int, Footprint] = dict(zip(loss.parts, loss.graph.parts, strict=True))
+    parts |= dict(enumerate(model.parts))
+    in_order = tuple(parts[number] for number in range(len(parts)))
+    return Graph(tuple(ports), in_order, (Result(value, ()),), model.dtype)
+
+
+class Supervised(Source):
+    """(per_member, x, y, weight, loss, penalty, *parts, [key, count])
+
+    `loss` is a name or an `OwnLoss`. The model's parts come before any others that it has.
+    """
+
+    def __init__(self, graph: Graph, members: Shape = ()) -> None:
+        self.graph, self.members, self.dtype = graph, members, np.dtype(graph.dtype)
+        self.n_in, self.n_out = graph.arguments[0].width, graph.results[0].node.width
+
+    def read(self, x: Any, parts: tuple[Any, ...]) -> Array:
+        return checks.floats(x, self.dtype, "x")
+
+    def graph_for(self, x_dtype: checks.Dtype) -> Graph:
+        return self.graph
+
+    def learning(
+        self, trainee: Trainee, x: Any, validation: Any
+    ) -> AbstractContextManager[tuple[Any, Any]]:
+        """Around a fit. It gives x and the validation data, as the fit is to see them."""
+        return nullcontext((x, validation))
+
+    def traced_loss(self, loss: Any, x: Any, y: Any, seed: int | None = None) -> str | Body:
+        """A name as it is, and the body of any callable."""
+        if isinstance(loss, str | Body) or not callable(loss):
+            return loss  # type: ignore[no-any-return]
+        if isinstance(loss, Bodied):
+            return body_of(loss)
+        y = checks.real_array(y, "y")
+        width = y.shape[-1] if y.ndim >= checks.real_array(x, "x").ndim else 1
+        return Body.traced(loss, [Port((self.n_out,)), Port((width,))], self.graph.dtype, seed)
+
+    def loss_arguments(
+        self, loss: str | Body, parts: tuple[Part, ...], stream: Stream | None, n_calls: int = 1
+    ) -> tuple[Any, tuple[Any, ...], Stream | None]:
+        """The `loss` argument, those that follow the penalty, and whose draws those are."""
+        own: Any = loss
+        if isinstance(loss, Body):
+            if self.members and parts[0] in loss.parts:
+                raise ValueError("the loss of an ensemble's members cannot call that ensemble")
+            parts = (*parts, *(part for part in loss.parts if part not in parts))
+            own, stream = (
+                _own_loss(loss.graph, tuple(map(parts.index, loss.parts))),
+                stream or loss.stream,
+            )
+        return own, parts if stream is None else (*parts, *stream.take(n_calls)), stream
+
+    def arguments(
+        self, batch: tuple[Any, ...], parts: tuple[Part, ...], stream: Stream | None = None
+    ) -> tuple[Any, ...]:
+        """For one call, from (per_member, x, y, weight, loss, penalty) as a caller gave them."""
+        per_member, x, y, weight, loss, penalty = batch
+        own, rest, _ = self.loss_arguments(self.traced_loss(loss, x, y), parts, stream)
+        return per_member, x, y, weight, own, penalty, *rest
+
+    def data(
+        self, batch: tuple[Any, ...], parts: tuple[Part, ...], stream: Stream | None = None
+    ) -> Data:
+        """The same for a fit, whose loss has been traced."""
+        *given, loss, penalty = batch
+        own, rest, stream = self.loss_arguments(loss, parts, stream, n_calls=0)
+        return Data(self, self.convert(*given, own, penalty, *rest), [stream] if stream else [])
+
+    def layout(self, per_member: bool, x: Any, y: Any, weight: Any, loss: str | OwnLoss) -> Layout:
+        rows = Rows.of(x.shape, self.n_in, self.members if per_member else ())
+        given = None if weight is None else weight.shape
+        if isinstance(loss, str):
+            return Layout.of(rows, Port((self.n_out,)), self.is_categorical(loss), y.shape, given)
+        self._check_own(loss.graph)
+        layout = Layout.of(rows, loss.graph.arguments[1], False, y.shape, given)
+        if layout.weight is not None and layout.weight[-1] != 1:
+            raise ValueError(
+                f"weight has shape {given}, but a loss of your own gives one number a row; give "
+                f"one weight a row, or put the weights in y and apply them in the loss"
+            )
+        return layout
+
+    def is_categorical(self, loss: str) -> bool:
+        return LOSSES[loss].categorical
+
+    def _check_own(self, loss: Graph) -> None:
+        ports, results = loss.arguments, loss.results
+        if len(ports) != 2 or ports[0] not in (
+            Port((self.n_out,)),
+            Port(() if self.n_out == 1 else (0,)),
+        ):
+            shapes = [port.shape for port in ports]
+            raise ValueError(
+                f"the loss takes arguments of shapes {shapes}; give it (output, target), where "
+                f"the output has shape ({self.n_out},)"
+            )
+        if len(results) != 1 or (results[0].node.width, results[0].node.dtype) != (1, REAL):
+            raise ValueError(
+                f"the loss gives shapes {[result.shape for result in results]}; return one "
+                f"float for the row, as with np.sum or np.mean"
+            )
+        if loss.parts and loss.dtype != self.graph.dtype:
+            raise TypeError(
+                f"the loss has {loss.dtype} parts, but the model is {self.dtype}; make them alike"
+            )
+
+    def _n_classes(self, loss: str | OwnLoss) -> int | None:
+        return self.n_out if isinstance(loss, str) else loss.graph.bounds.get(1)
+
+    def convert(self, *arguments: Any) -> tuple[Any, ...]:
+        per_member, x, y, weight, loss, penalty, *rest = arguments
+        x, y = self.read(x, tuple(rest)), checks.real_array(y, "y")
+        weight = None if weight is None else checks.real_array(weight, "weight")
+        loss = loss if isinstance(loss, OwnLoss) else self.check_name(loss)
+        check_penalty(penalty)
+        layout = self.layout(per_member, x, y, weight, loss)
+        batch = layout.operands(x, y, weight, self.dtype, self._n_classes(loss))
+        return per_member, *batch, loss, penalty, *rest
+
+    def check_name(self, loss: Any) -> str:
+        return checks.one_of(loss, "loss", LOSSES)
+
+    def pose(self, *arguments: Any) -> Posed:
+        per_member, x, y, weight, loss, penalty, *rest = arguments
+        layout = self.layout(per_member, x, y, weight, loss)
+        criterion = self.criterion(self.graph_for(x.dtype), layout, loss, penalty)
+        names = [*(f"weights{i}" for i in range(len(criterion.parts))), "key_0", "count_0"]
+        operands: dict[str, Argument | Array] = dict(zip(names, rest, strict=False))
+        operands |= penalty_operands(penalty)
+        shared = [(name, 1, 1) for name in [*operands][len(self.graph.parts) :]]
+        operands |= {"x0_0": x, "x1_0": y} | ({} if weight is None else {"x2_0": weight})
+        bounds = {"x1_0": self._n_classes(loss) or 0} if layout.labels else {}
+        extents, rows = (*layout.extents, *shared), (layout.rows.count,)
+        return Posed(criterion, operands, extents, rows, self.members, x.place, bounds)
+
+    def criterion(
+        self, model: Graph, layout: Layout, loss: str | OwnLoss, penalty: Penalty | None
+    ) -> Criterion:
+        if isinstance(loss, OwnLoss):
+            graph, n_summed = _with_own_loss(model, loss, layout.weight is not None), 1
+        else:
+            weight_width = 0 if layout.weight is None else layout.weight[-1]
+            graph = supervised(model, LOSSES[loss], layout.labels, weight_width)
+            n_summed = 1 if LOSSES[loss].categorical else self.n_out
+        term, wrt = Term(graph, tuple(range(len(graph.parts))), n_summed), range(len(model.parts))
+        return Criterion((term,), graph.parts, tuple(wrt), penalised(penalty))
+
+    def refuse_bad_data(self, arguments: tuple[Any, ...], what: str = "") -> None:
+        _, x, y, weight, loss, *_ = arguments
+        name = loss if isinstance(loss, str) else ""
+        targets.refuse_one_class(name, self.n_out)
+        self.layout(*arguments[:5]).refuse_bad_data(x, y, weight, name, self._n_classes(loss), what)
+
+    def doubt_targets(self, arguments: tuple[Any, ...]) -> None:
+        """Warn of targets that a fit can learn from, but that look like a mistake."""
+        (_, _, y, weight, loss), layout = arguments[:5], self.layout(*arguments[:5])
+        if loss == "cross_entropy" and not layout.labels and self.n_out > 1:
+            targets.doubt_sums(y, None if weight is None else weight.reshape(layout.weight) == 0)

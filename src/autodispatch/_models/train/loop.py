@@ -1,0 +1,48 @@
+"""The one training loop. Chains, objectives, ODEs and estimators each give it their epochs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from autodispatch._models.parts.part import refuse_in_a_body
+from autodispatch._models.train.lbfgs import LBFGS
+from autodispatch._models.train.monitor import History, Monitor
+from autodispatch._models.train.optimizers import Adam, updater_of
+from autodispatch._models.train.updater import Updater
+from autodispatch._routes.places import Array
+
+
+class Course(ABC):
+    """One fit of the monitor's trainee."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor, self.trainee = monitor, monitor.trainee
+
+    def run(self, optimizer: Any) -> History:
+        refuse_in_a_body("train the weights of a part")
+        monitor = self.monitor
+        with self.trainee.writer, monitor:
+            if isinstance(optimizer, LBFGS):
+                self.search(optimizer)
+                return monitor.history()
+            updater = updater_of(Adam() if optimizer is None else optimizer)
+            updater.state_for(self.trainee), updater.settings(self.trainee)
+
+            def loop() -> None:
+                while not monitor.done:
+                    monitor.record(self.advance(updater))
+
+            self.descend(updater, loop)
+            return monitor.history()
+
+    def descend(self, updater: Updater, loop: Callable[[], None]) -> None:
+        """Run the loop, on whatever route. It can be run again, to go on after a fault."""
+        loop()
+
+    @abstractmethod
+    def advance(self, updater: Updater) -> Array:
+        """Run one or more epochs, and return their losses, as (members, epochs)."""
+
+    def search(self, options: LBFGS) -> None:
+        """Minimise by line searches on all the data."""
+        raise TypeError(f"{options!r} cannot be used here; pass Adam(), AdamW() or SGD(lr)")

@@ -1,0 +1,141 @@
+"""A loss with its data, from wherever they come, and the calls that evaluate it and step on it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autodispatch._dispatch.compiled import Argument, Binding, Compiled, New
+from autodispatch._graph.graph import Shape
+from autodispatch._ir.problem import Problem
+from autodispatch._models.parts.trainee import Trainee
+from autodispatch._models.train.optimizers import updater_of
+from autodispatch._programs.criterion import Criterion, Evaluate, Gradient
+from autodispatch._programs.rules import Rule
+from autodispatch._programs.training import Step
+from autodispatch._routes import places
+from autodispatch._routes.places import Place
+
+Extents = tuple[tuple[str, int, int], ...]
+
+
+class Posed(NamedTuple):
+    """A criterion with its operands, the trained parts' first. `rows` has each term's."""
+
+    criterion: Criterion
+    operands: Mapping[str, Any]
+    extents: Extents
+    rows: tuple[int, ...]
+    members: Shape
+    place: Place
+    bounds: Mapping[str, int]
+
+    def sized(self, batch: int | None = None) -> tuple[Criterion, int]:
+        """With each term's share of the most rows that a step visits, and that number."""
+        terms = self.criterion.terms
+        rows = [batch if batch and t.batched else n for t, n in zip(terms, self.rows, strict=True)]
+        if len(rows) == 1:
+            return self.criterion, rows[0]
+        # To a power of two, or each new size would be another program to write.
+        shares = (2.0 ** round(math.log2(max(n, 1) / max(*rows, 1))) for n in rows)
+        shared = (term._replace(share=share) for term, share in zip(terms, shares, strict=True))
+        return replace(self.criterion, terms=tuple(shared)), max(rows)
+
+    def require_rows(self) -> None:
+        if not all(self.rows):
+            raise ValueError("x has no rows, so there is nothing to train on; pass some data")
+
+    def steps(
+        self, rule: Rule, batch: int, shuffled: bool, n_steps: int, extents: Extents
+    ) -> Problem:
+        self.require_rows()
+        criterion, rows = self.sized(batch)
+        task, members = Step(criterion, rule, shuffled), math.prod(self.members)
+        return Problem(
+            task, rows, members, n_steps, (*self.extents, *extents), batch * (batch < rows)
+        )
+
+    @property
+    def gradient_shape(self) -> Shape:
+        criterion = self.criterion
+        return *self.members, sum(criterion.parts[i].gradient_width for i in criterion.wrt)
+
+
+class Source(ABC):
+    """`convert` and `pose` are as a `Compiled`'s `convert` and `bind`."""
+
+    @abstractmethod
+    def convert(self, *arguments: Any) -> tuple[Any, ...]: ...
+
+    @abstractmethod
+    def pose(self, *arguments: Any) -> Posed: ...
+
+    @abstractmethod
+    def refuse_bad_data(self, arguments: tuple[Any, ...], what: str = "") -> None:
+        """Refuse converted data that a fit cannot learn from."""
+
+    @cached_property
+    def value(self) -> Compiled:
+        return _Evaluation(self, Evaluate)
+
+    @cached_property
+    def gradient(self) -> Compiled:
+        return _Evaluation(self, Gradient)
+
+    @cached_property
+    def _stepping(self) -> Compiled:
+        return _Stepping(self)
+
+    def step(self, trainee: Trainee, optimizer: Any, *arguments: Any) -> Any:
+        """One update on all the rows. Returns the loss before it."""
+        losses = np.zeros(trainee.members)
+        place, _ = updater_of(optimizer).update(trainee, self._stepping.call, losses, *arguments)
+        if place is not None:
+            return places.deliver(losses, place)
+        return losses if trainee.members else float(losses)
+
+
+class _Evaluation(Compiled):
+    """-> loss, or else: loss, [gradient], [dx]"""
+
+    def __init__(self, source: Source, task: type[Evaluate]) -> None:
+        super().__init__()
+        self.source, self.task = source, task
+
+    def convert(self, *arguments: Any) -> tuple[Any, ...]:
+        return self.source.convert(*arguments)
+
+    def bind(self, *arguments: Any) -> Binding:
+        posed = self.source.pose(*arguments)
+        criterion, rows = posed.sized()
+        problem = Problem(self.task(criterion), rows, math.prod(posed.members), 1, posed.extents)
+        results: Any = New("loss", posed.members, is_float=not posed.members)
+        if self.task is Gradient:
+            results = [results, New("gradient", posed.gradient_shape) if criterion.wrt else None]
+            results += [New("dx", posed.operands["x0_0"].shape)] if criterion.dx else []
+        return Binding(problem, posed.operands, results, posed.place, posed.bounds)
+
+
+class _Stepping(Compiled):
+    """(rule, state, settings, clock, losses, ...) -> new weights, moments, the data's place, _"""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self.source = source
+
+    def convert(self, *arguments: Any) -> tuple[Any, ...]:
+        return *arguments[:5], *self.source.convert(*arguments[5:])
+
+    def bind(self, rule: Rule, state: Argument, *arguments: Any) -> Binding:
+        posed = self.source.pose(*arguments[3:])
+        own = dict(zip(("settings", "clock", "losses"), arguments, strict=False))
+        trained = (posed.operands[f"weights{number}"] for number in posed.criterion.wrt)
+        results = [New(f"new_weights{i}", part.shape) for i, part in enumerate(trained)]
+        rest = New("new_moments", state.shape), posed.place, New("gradient", posed.gradient_shape)
+        problem = posed.steps(rule, posed.rows[0], False, 1, ())
+        operands = {**posed.operands, "moments": state, **own}
+        return Binding(problem, operands, [*results, *rest], posed.place, posed.bounds)

@@ -1,0 +1,1 @@
+"""What to compute: each operation, written over the graph and in the tile language."""

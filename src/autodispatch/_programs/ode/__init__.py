@@ -1,0 +1,1 @@
+"""A Runge-Kutta solve, and its adjoint."""

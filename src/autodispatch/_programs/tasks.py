@@ -1,0 +1,85 @@
+"""A graph's values and derivatives, row by row. Each docstring lists the operands."""
+
+import math
+from dataclasses import dataclass
+
+from autodispatch._graph.cotangents import vjp
+from autodispatch._graph.graph import Graph
+from autodispatch._graph.lowering import Lowering
+from autodispatch._graph.node import cast, equal, iota, is_nan, placeholder, where, zeros
+from autodispatch._ir.builder import Builder
+from autodispatch._ir.expr import FLAG, INDEX
+from autodispatch._ir.problem import Task
+from autodispatch._programs.operands import JoinedGradient, Leaves, declare_weights
+
+
+@dataclass(frozen=True)
+class GraphTask(Task):
+    """Its operands begin with the weights, the arguments, and what any draws need."""
+
+    graph: Graph
+
+    @property
+    def dtype(self) -> str:
+        return self.graph.dtype
+
+    def declare(self, p: Builder) -> Leaves:
+        return Leaves.declared(p, self.graph, declare_weights(p, self.graph.parts))
+
+
+@dataclass(frozen=True)
+class Forward(GraphTask):
+    """... -> y0, y1, ... Flags come out as int64."""
+
+    label = "forward"
+
+    def write(self, p: Builder) -> None:
+        nodes = [cast(y, INDEX) if y.dtype == FLAG else y for y, _ in self.graph.results]
+        for i, tile in enumerate(Lowering(p, self.declare(p), nodes).write()):
+            p.write(p.rows(f"y{i}", tile.width, "write", tile.dtype), tile)
+
+
+@dataclass(frozen=True)
+class Vjp(GraphTask):
+    """..., cotangent -> dx{i} for each argument in `by`, [gradient]"""
+
+    label = "vjp"
+
+    by: tuple[int, ...] = (0,)
+    dparams: bool = True
+
+    def write(self, p: Builder) -> None:
+        graph, leaves, y = self.graph, self.declare(p), self.graph.results[0].node
+        numbers = tuple(range(len(graph.parts) * self.dparams))
+        inputs = [placeholder(i, graph.arguments[i].width) for i in self.by]
+        seed = placeholder(len(leaves.arguments), y.width)
+        leaves.arguments.append(p.rows("cotangent", y.width))
+        pullback = vjp(y, seed, [*inputs, *graph.trainable(numbers)])
+        sums = []
+        if numbers:
+            sums = JoinedGradient(p, dict(enumerate(graph.parts))).sums(pullback, numbers)
+        pulled = [pullback.inputs.get(x) or zeros(x.width) for x in inputs]
+        for i, tile in zip(self.by, Lowering(p, leaves, pulled, sums).write(), strict=True):
+            p.write(p.rows(f"dx{i}", tile.width, "write"), tile)
+
+
+@dataclass(frozen=True)
+class Jacobian(GraphTask):
+    """... -> jacobian: one forward pass, and a backward pass for each output."""
+
+    label = "jacobian"
+
+    by: int = 0
+
+    def write(self, p: Builder) -> None:
+        graph, leaves, y = self.graph, self.declare(p), self.graph.results[0].node
+        x, output = placeholder(self.by, graph.arguments[self.by].width), placeholder("i", 1, INDEX)
+        jacobian = p.rows("jacobian", y.width * x.width, "write")
+        # The seed carries a NaN row through even a function that is linear.
+        unit = where(equal(iota(y.width), output), where(is_nan(y), math.nan, 1), 0)
+        row = vjp(y, unit, [x]).inputs.get(x) or zeros(x.width)
+        lowering = Lowering(p, leaves, [row], varying=output)
+        lowering.write_invariants()
+        with p.repeat(y.width) as counter:
+            leaves.given["i"] = counter
+            p.write(jacobian, *lowering.write(), column=counter * x.width)

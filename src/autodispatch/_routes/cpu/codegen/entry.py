@@ -1,0 +1,259 @@
+"""The native entry of the hottest calls: match the arguments, allocate the results, launch.
+
+In Python those checks and allocations cost several times what a small kernel does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from autodispatch._routes.cpu.abi import (
+    CACHE_LINE,
+    ArrayFlag,
+    ArrayWord,
+    Frame,
+    Signature,
+    Slot,
+    SlotKind,
+)
+from autodispatch._routes.cpu.codegen.code import (
+    ADDRESS,
+    BIT,
+    I32,
+    WORD,
+    Code,
+    Index,
+    Int,
+    Pointer,
+    Value,
+)
+from autodispatch._routes.cpu.codegen.frames import new_frame, stack_words
+from autodispatch._routes.cpu.codegen.simd import TYPES
+
+_PLAIN = ArrayFlag.C_CONTIGUOUS | ArrayFlag.ALIGNED
+
+
+def define_enter(module: Any, name: str, run: Code) -> None:
+    """enter(own, args, n_args): a built-in function, by the METH_FASTCALL protocol.
+
+    `own` is a tuple of a Python function, and then signatures. The call runs by the first of those
+    that its arguments fit. If there is none, it goes to the function.
+
+    Its references are safe to borrow, even with no GIL: the caller holds this function, which holds
+    the tuple, whose signatures never change and keep all that they point to. A holder's array is
+    not, as another thread may replace it, so that is held until the kernel has run.
+    """
+    fits, launch = _define_fits(module), _define_launch(module, run)
+    code = Code(module, name, [ADDRESS, ADDRESS, WORD], ADDRESS, exported=True)
+    own, args, n_args = code.arguments
+    arrays, n_held = stack_words(n_args + 1), code.stack(WORD)
+
+    def release(signature: Pointer) -> None:
+        with code.each(0, n_held[0]) as i, code.when(_is(_slot(signature, i), SlotKind.HOLDER)):
+            code.call("Py_DecRef", arrays.follow(i))
+
+    with code.each(1, Int(code, code.call("PyTuple_Size", own, result=WORD))) as index:
+        signature = _object(code, "PyTuple_GetItem", own, index).follow(ArrayWord.DATA)
+        with code.when(n_args.equals(signature[Signature.N_ARGUMENTS])):
+            with code.when(code.call(fits, signature, args, arrays, n_held)):
+                result = code.call(launch, signature, arrays)
+                release(signature)
+                code.builder.ret(result)
+            release(signature)
+    otherwise = _object(code, "PyTuple_GetItem", own, 0)
+    nothing = ADDRESS(None)
+    code.builder.ret(_object(code, "PyObject_Vectorcall", otherwise, args, n_args, nothing).value)
+
+
+def _object(code: Code, function: str | Pointer | Code, *arguments: Any) -> Pointer:
+    return Pointer(code, code.call(function, *arguments, result=ADDRESS), WORD)
+
+
+def _slot(signature: Pointer, index: Int) -> Pointer:
+    return signature + Signature.SLOTS + index * Slot.SIZE
+
+
+def _is(slot: Pointer, kind: SlotKind) -> Value:
+    return slot[Slot.KIND].equals(kind)
+
+
+def _has_array(slot: Pointer) -> Value:
+    return slot[Slot.KIND] >= SlotKind.ARRAY
+
+
+def _c_int(array: Pointer, word: int) -> Int:
+    return Int(array.code, array.code.builder.zext((array + word).load(I32), WORD))
+
+
+def _define_fits(module: Any) -> Code:
+    """fits(signature, args, arrays, n_held): `arrays` becomes the arguments, with holders opened.
+
+    Those among its first `n_held` are new references.
+    """
+    code = Code(module, "fits", [ADDRESS] * 4, BIT)
+    signature, args, arrays, n_held = code.arguments
+    n_args, n_held[0] = signature[Signature.N_ARGUMENTS], 0
+
+    def require(condition: Value) -> None:
+        with code.when(code.builder.not_(condition)):
+            code.builder.ret(BIT(0))
+
+    def attribute(owner: Pointer, step: int) -> Pointer:
+        found = _object(code, "PyObject_GetAttr", owner, signature.follow(Signature.PATH + step))
+        with code.when(found.address.equals(0)):
+            code.call("PyErr_Clear")
+        return found
+
+    with code.each(0, n_args) as i:
+        slot, given = _slot(signature, i), args.follow(i)
+        known_by = code.builder.select(
+            _is(slot, SlotKind.SAME), given.address.value, given[ArrayWord.TYPE].value
+        )
+        require(Int(code, known_by).equals(slot[Slot.OBJECT]))
+        arrays[i] = given
+        with code.when(code.builder.or_(_is(slot, SlotKind.ARRAY), _is(slot, SlotKind.OUT))):
+            _require_like(given, slot, require)
+    settings = code.stack(WORD)
+    settings[0] = 0
+    code.call(
+        "PyContextVar_Get",
+        signature.follow(Signature.VARIABLE),
+        ADDRESS(None),
+        settings,
+        result=I32,
+    )
+    code.call("Py_DecRef", settings.follow(0))
+    require(settings[0].equals(signature[Signature.SETTINGS]))
+    with code.each(0, n_args) as i, code.when(_is(slot := _slot(signature, i), SlotKind.HOLDER)):
+        between = attribute(args.follow(i), 0)
+        require(between.address.differs(0))
+        array = attribute(between, 1)
+        code.call("Py_DecRef", between)
+        require(array.address.differs(0))
+        arrays[i], n_held[0] = array, i + 1
+        require(array[ArrayWord.TYPE].equals(signature[Signature.ARRAY_TYPE]))
+        _require_like(array, slot, require)
+    with code.each(0, n_args) as i, code.when(_is(_slot(signature, i), SlotKind.OUT)):
+        require((_c_int(args.follow(i), ArrayWord.FLAGS) & ArrayFlag.WRITEABLE).differs(0))
+        _require_apart(signature, arrays, i, require)
+    code.builder.ret(BIT(1))
+    return code
+
+
+def _require_like(array: Pointer, slot: Pointer, require: Callable[[Value], None]) -> None:
+    code = array.code
+    require(array[ArrayWord.DTYPE].equals(slot[Slot.DTYPE]))
+    require((_c_int(array, ArrayWord.FLAGS) & _PLAIN).equals(_PLAIN))
+    require(_c_int(array, ArrayWord.N_AXES).equals(slot[Slot.N_AXES]))
+    with code.each(0, slot[Slot.N_AXES]) as axis:
+        require(array.follow(ArrayWord.SHAPE)[axis].equals(slot[axis + Slot.SHAPE]))
+    with code.when(slot[Slot.BOUND] > 0), code.each(0, slot[Slot.N_BYTES] // 8) as i:
+        index = array.follow(ArrayWord.DATA)[i]
+        require(code.builder.icmp_unsigned("<", index.value, slot[Slot.BOUND].value))
+
+
+def _require_apart(
+    signature: Pointer, arrays: Pointer, index: Int, require: Callable[[Value], None]
+) -> None:
+    """That argument `index` overlaps no other array."""
+    code = signature.code
+
+    def span(i: Int) -> tuple[Int, Int]:
+        start = arrays.follow(i)[ArrayWord.DATA]
+        return start, start + _slot(signature, i)[Slot.N_BYTES]
+
+    with (
+        code.each(0, signature[Signature.N_ARGUMENTS]) as i,
+        code.when(i.differs(index)),
+        code.when(_has_array(_slot(signature, i))),
+    ):
+        (start, stop), (other_start, other_stop) = span(index), span(i)
+        require(code.builder.or_(stop <= other_start, other_stop <= start))
+
+
+def _define_launch(module: Any, run: Code) -> Code:
+    """launch(signature, arrays) -> the results, or null after an exception."""
+    code = Code(module, "launch_by_signature", [ADDRESS, ADDRESS], ADDRESS)
+    signature, arrays = code.arguments
+    n_args, n_results = signature[Signature.N_ARGUMENTS], signature[Signature.N_RESULTS]
+    frame, numbers = new_frame(signature.follow(Signature.HEADER)), stack_words(n_args + n_results)
+    operands, results, n_made = frame + Frame.OPERANDS, stack_words(n_results), code.stack(WORD)
+    n_made[0], float64 = 0, TYPES["float64"]
+
+    def check(made: Pointer) -> Pointer:
+        with code.when(made.address.equals(0)):
+            with code.each(0, n_made[0]) as i:
+                code.call("Py_DecRef", results.follow(i))
+            code.builder.ret(ADDRESS(None))
+        return made
+
+    with code.each(0, n_args) as i, code.when((slot := _slot(signature, i))[Slot.POSITION] >= 0):
+        with code.when(_has_array(slot)):
+            operands[slot[Slot.POSITION]] = arrays.follow(i)[ArrayWord.DATA]
+        with code.when(_is(slot, SlotKind.FLOAT)):
+            (numbers + i).store(code.call("PyFloat_AsDouble", arrays.follow(i), result=float64))
+            operands[slot[Slot.POSITION]] = numbers + i
+    with code.each(0, signature[Signature.N_CONSTANTS]) as i:
+        slot = _slot(signature, n_args + n_results + i)
+        operands[slot[Slot.POSITION]] = slot[Slot.OBJECT]
+    with code.each(0, n_results) as i:
+        slot = _slot(signature, n_args + i)
+        position, results[i], n_made[0] = slot[Slot.POSITION], 0, i + 1
+        with code.when(_is(slot, SlotKind.SAME)):
+            results[i] = _new_reference(slot.follow(Slot.OBJECT))
+        with code.when(_is(slot, SlotKind.GIVEN)):
+            results[i] = _new_reference(arrays.follow(position))
+        with code.when(_is(slot, SlotKind.FLOAT)):
+            operands[position] = numbers + n_args + i
+        with code.when(_is(slot, SlotKind.ARRAY)):
+            results[i] = array = check(_array_like(signature, slot))
+            operands[position] = array[ArrayWord.DATA]
+        with code.when(_is(slot, SlotKind.ALIGNED)):
+            operands[position] = _aligned_like(signature, slot, check, results + i)[ArrayWord.DATA]
+    check(Int(code, code.call(run, frame)).pointer())
+    with code.each(0, n_results) as i, code.when(_is(_slot(signature, n_args + i), SlotKind.FLOAT)):
+        number = (numbers + n_args + i).load(float64)
+        results[i] = check(_object(code, "PyFloat_FromDouble", number))
+    with code.when(signature[Signature.IS_TUPLE].equals(0)):
+        code.builder.ret(results.follow(0).value)
+    together = check(_object(code, "PyTuple_New", n_results))
+    with code.each(0, n_results) as i:
+        code.call("PyTuple_SetItem", together, i, results.follow(i), result=I32)
+    code.builder.ret(together.value)
+    return code
+
+
+def _new_reference(thing: Pointer) -> Pointer:
+    thing.code.call("Py_IncRef", thing)
+    return thing
+
+
+def _new_array(
+    signature: Pointer, dtype: Pointer, n_axes: Int, shape: Pointer, data: Index = 0
+) -> Pointer:
+    """An array with memory of its own, or else a writable one on `data`."""
+    code, null = signature.code, ADDRESS(None)
+    flags = I32(0 if isinstance(data, int) else _PLAIN | ArrayFlag.WRITEABLE)
+    kind = signature.follow(Signature.ARRAY_TYPE), _new_reference(dtype)
+    layout = code.builder.trunc(n_axes.value, I32), shape, null, code.integer(data).pointer(), flags
+    return _object(code, signature.follow(Signature.NEW_ARRAY), *kind, *layout, null)
+
+
+def _array_like(signature: Pointer, slot: Pointer, data: Index = 0) -> Pointer:
+    return _new_array(
+        signature, slot.follow(Slot.DTYPE), slot[Slot.N_AXES], slot + Slot.SHAPE, data
+    )
+
+
+def _aligned_like(
+    signature: Pointer, slot: Pointer, check: Callable[[Pointer], Pointer], result: Pointer
+) -> Pointer:
+    """As `places.buffer`: a view that starts on a cache line, of bytes that it keeps alive."""
+    code, length = signature.code, signature.code.stack(WORD)
+    length[0] = slot[Slot.N_BYTES] + CACHE_LINE
+    byte = signature.follow(Signature.BYTE_DTYPE)
+    # The result for now, so that it is freed if the view cannot be made.
+    result[0] = raw = check(_new_array(signature, byte, code.integer(1), length))
+    data = (raw[ArrayWord.DATA] + (CACHE_LINE - 1)) & -CACHE_LINE
+    result[0] = view = check(_array_like(signature, slot, data))
+    view[ArrayWord.BASE] = raw
+    return view

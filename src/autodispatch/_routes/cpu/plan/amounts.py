@@ -1,0 +1,171 @@
+"""What a kernel does for each row, block and member, however many of them there are.
+
+Most terms count operations on whole vectors, so that their rates hold for any dtype and width.
+"""
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import Generic, NamedTuple, TypeVar
+
+from autodispatch._ir.counts import Counts, count_operations
+from autodispatch._ir.problem import ITEMSIZE
+from autodispatch._ir.program import Matrix, Program
+from autodispatch._ir.sizes import ceil_div, share_beyond
+from autodispatch._routes.cpu.plan.geometry import Form, Scratch, geometry, pack_key
+from autodispatch._routes.cpu.plan.tiling import PANEL, is_slender, wants_dots
+from autodispatch._routes.machine import Vectors
+from autodispatch._routes.protocol import Work
+
+T = TypeVar("T")
+#: Seconds per unit, fitted on a 3.6 GHz Zen 5.
+ESTIMATES = {
+    "call": 1.2e-7,
+    "members": 7.9e-8,
+    "forks": 7.5e-7,
+    "statements": 7.9e-10,
+    "multiply_adds": 1.4e-10,
+    "gradient_multiply_adds": 1.5e-10,
+    "single_multiply_adds": 2.8e-10,
+    "group_multiply_adds": 1.6e-10,
+    "half_panels": 1.9e-11,
+    "deep_panels": 1.8e-11,
+    "deep_blocks": 1.8e-11,
+    "dots": 1.8e-10,
+    "reductions": 3.1e-10,
+    "activations": 1.2e-10,
+    "arithmetic": 1.7e-10,
+    "divisions": 3e-10,
+    "exponentials": 3.1e-9,
+    "sines": 3.4e-9,
+    "error_functions": 7.8e-9,
+    "moved": 1.3e-9,
+    "copied": 8.2e-10,
+    "gradient_updates": 4.9e-10,
+    "slab_sums": 6.2e-10,
+    "shared_slabs": 1.6e-9,
+    "weights_in_l2": 4.4e-11,
+    "single_weights_in_l2": 1.4e-10,
+    "weights_beyond_l2": 1.3e-10,
+    "gradient_beyond_l2": 1.2e-10,
+    "packing": 1.3e-9,
+    "prefetched_weights": 2e-10,
+    "cold_vectors": 3.1e-10,
+    "vectors_beyond_l3": 2.1e-9,
+    "rows_beyond_l2": 1.2e-9,
+    "scratch_beyond_l2": 4.6e-10,
+    "fresh_pages": 3.1e-9,
+}
+L1_BYTES, L2_BYTES = 32 << 10, 768 << 10
+#: A float64 function needs a longer polynomial.
+_FUNCTION_LENGTH = {"float32": 1.0, "float64": 1.5}
+
+
+class Per(NamedTuple, Generic[T]):
+    """Something for each row, each unit of rows (full or not), each block, start and finish."""
+
+    row: T
+    unit: T
+    block: T
+    start: T
+    finish: T
+
+
+@lru_cache(maxsize=1024)
+def amounts(program: Program, vectors: Vectors, form: Form) -> Per[Work]:
+    return _Counter(program, vectors, geometry(program, vectors, form).body).count()
+
+
+@lru_cache(maxsize=1024)
+def estimates(program: Program, vectors: Vectors, form: Form) -> Per[float]:
+    """The amounts, in seconds by the built-in estimates."""
+    works = amounts(program, vectors, form)
+    return Per(*(sum(n * ESTIMATES[term] for term, n in work.items()) for work in works))
+
+
+class _Counter:
+    def __init__(self, program: Program, vectors: Vectors, layout: Scratch) -> None:
+        self.program, self.vectors, self.layout, self.lanes = program, vectors, layout, layout.lanes
+        self.per: Per[Work] = Per(*(defaultdict(float) for _ in Per._fields))
+        n_summed = 0 if program.gradient is None else program.gradient.width
+        self.hot_bytes = (program.n_weights + n_summed) * ITEMSIZE[program.dtype]
+        self.beyond_l2 = share_beyond(L2_BYTES, self.hot_bytes + layout.spare)
+
+    def count(self) -> Per[Work]:
+        per, (body, finish) = self.per, count_operations(self.program, self.lanes)
+        across_rows = self.layout.form is Form.ACROSS_ROWS
+        self._elementwise(per.finish, finish, "copied")
+        if across_rows:
+            self._elementwise(per.unit, count_operations(self.program)[0], "moved")
+        else:
+            self._elementwise(per.row, body, "copied")
+        # Each statement waits for the last, unless there are other rows to go on with.
+        per.finish["statements"], per.unit["statements"] = finish.statements, body.statements
+        count_product = self._across_rows if across_rows else self._across_features
+        for transposed, uses in ((False, body.products), (True, body.pullbacks)):
+            for matrix, runs in uses:
+                count_product(matrix, runs, transposed)
+        for matrix, runs in body.accumulations:
+            self._accumulation(matrix, runs)
+        for matrix in self.layout.packs:
+            per.start["packing"] += matrix.n_in * matrix.n_out / self.lanes
+        return Per(*map(dict, per))
+
+    def _elementwise(self, work: Work, counts: Counts, moved: str) -> None:
+        work[moved] += counts.moved
+        work["arithmetic"] += counts.arithmetic
+        for family, n in counts.families.items():
+            if family in ESTIMATES:
+                work[family] += n * _FUNCTION_LENGTH.get(self.program.dtype, 1.0)
+
+    def _across_rows(self, matrix: Matrix, runs: float, transposed: bool) -> None:
+        unit, size = self.per.unit, runs * matrix.n_in * matrix.n_out
+        is_packed = pack_key(matrix) in self.layout.packs
+        unit["multiply_adds"] += size
+        unit["activations"] += runs * (matrix.n_in + matrix.n_out)
+        unit["scratch_beyond_l2"] += runs * (matrix.n_in + matrix.n_out) * self.beyond_l2
+        depth = matrix.n_out if transposed else matrix.n_in
+        if PANEL * self.vectors.n_bytes * depth > L1_BYTES:
+            unit["deep_blocks" if is_packed else "deep_panels"] += size
+        if is_packed:
+            self.per.block["prefetched_weights"] += size / self.lanes
+        else:
+            self._sweep(unit, "weights_in_l2", size / PANEL)
+
+    def _across_features(self, matrix: Matrix, runs: float, transposed: bool) -> None:
+        per, group = self.per, self.layout.row_unit
+        term = "single_multiply_adds" if group == 1 else "group_multiply_adds"
+        per.unit[term] += runs * group * self._n_vectors(matrix)
+        if is_slender(matrix, self.lanes) != transposed:
+            per.unit["reductions"] += runs * group * (matrix.n_in if transposed else matrix.n_out)
+        per.unit["activations"] += runs * group * ceil_div(matrix.n_in + matrix.n_out, self.lanes)
+        if group == 1:
+            self._sweep(per.row, "single_weights_in_l2", runs * matrix.n_in * matrix.n_out)
+        else:
+            self._sweep(per.block, "weights_in_l2", runs * matrix.n_in * matrix.n_out)
+
+    def _n_vectors(self, matrix: Matrix) -> int:
+        """Vectors in W, with lanes across features."""
+        if is_slender(matrix, self.lanes):
+            return ceil_div(matrix.n_in, self.lanes) * matrix.n_out
+        return matrix.n_in * ceil_div(matrix.n_out, self.lanes)
+
+    def _sweep(self, work: Work, term: str, n_weights: float) -> None:
+        if self.hot_bytes > L1_BYTES:
+            work[term] += n_weights / self.lanes
+            work["weights_beyond_l2"] += n_weights / self.lanes * self.beyond_l2
+
+    def _accumulation(self, matrix: Matrix, runs: float) -> None:
+        per, n_vectors = self.per, runs * matrix.n_in * ceil_div(matrix.n_out, self.lanes)
+        if self.layout.form is not Form.ACROSS_ROWS:
+            n_vectors = runs * self._n_vectors(matrix)
+            per.row["gradient_multiply_adds"] += n_vectors
+            per.row["copied"] += runs * (2 + (matrix.n_in + matrix.n_out) // self.lanes)
+        elif wants_dots(matrix.n_out, self.lanes):
+            per.unit["dots"] += runs * matrix.n_in * matrix.n_out
+            per.block["reductions"] += runs * matrix.n_in * matrix.n_out
+            n_vectors = runs * matrix.n_in * matrix.n_out / self.lanes
+        else:
+            per.row["gradient_multiply_adds"] += n_vectors
+            per.unit["moved"] += runs * matrix.n_out
+        per.block["gradient_updates"] += n_vectors
+        per.block["gradient_beyond_l2"] += n_vectors * self.beyond_l2

@@ -1,0 +1,125 @@
+"""How one problem is laid over lanes and threads: a pure function of the problem and machine."""
+
+from functools import lru_cache
+from math import sqrt
+from operator import mul
+from typing import NamedTuple
+
+from autodispatch._ir.counts import count_operations
+from autodispatch._ir.problem import Problem
+from autodispatch._ir.program import Program
+from autodispatch._ir.sizes import ceil_div
+from autodispatch._routes.cpu.plan.amounts import ESTIMATES, Per, estimates
+from autodispatch._routes.cpu.plan.geometry import QUEUE_ROWS, Form, Geometry, geometry
+from autodispatch._routes.cpu.plan.routines import n_distinct_products
+from autodispatch._routes.cpu.plan.tiling import GROUP
+from autodispatch._routes.machine import Machine
+from autodispatch._routes.protocol import Declined
+
+#: A kernel takes up to a tenth of a second to compile for each shape of product that it contains,
+#: and a few milliseconds for each further product of that shape.
+_MOST_SHAPES, _MOST_PRODUCTS = 72, 2048
+#: Beyond this, weights stream from memory and BLAS's packing wins; scratch grows too.
+_WIDEST = 4096
+#: With more rows a thread, packing is repaid: on Zen 5, groups then took up to 1.2 times as long.
+_MOST_GROUPED_ROWS = 128
+#: More slabs than threads let a slow or late thread take fewer, if they add only this share.
+_MOST_SLABS_PER_THREAD, _CHEAP = 8, 0.01
+#: Sums over many rows are split even on one thread, to bound their rounding error.
+_ROWS_PER_SUM, _MOST_SLABS = 1 << 16, 64
+
+
+class Schedule(NamedTuple):
+    """Threads share out either the members or each member's slabs of rows.
+
+    `counts` are the busiest thread's in one launch: an iteration, or else all the problem's steps.
+    `seconds` is what the built-in estimates make of them.
+    """
+
+    geometry: Geometry
+    member_threads: int
+    slabs: int
+    slab_threads: int
+    counts: Per[int]
+    seconds: float
+
+    @property
+    def workspace_bytes(self) -> int:
+        """For each of the `member_threads`."""
+        geometry = self.geometry
+        return int(geometry.sums_bytes(self.slabs)) + self.slab_threads * geometry.scratch_bytes
+
+
+@lru_cache(maxsize=16)  # For the plan, which is asked for just after the work.
+def schedule(problem: Problem, machine: Machine, threads: int) -> Schedule:
+    """In the form that the built-in estimates find quickest. No profile changes a route's bits."""
+    _check_size(problem.task.program)
+    possible = forms(problem.rows, threads)
+    candidates = (_in_form(form, problem, machine, threads) for form in possible)
+    if not (fitting := [each for each in candidates if each is not None]):
+        raise Declined("its scratch memory would exceed the workspace")
+    return min(fitting, key=lambda each: each.seconds)
+
+
+def forms(rows: int, threads: int) -> list[Form]:
+    """Those that could be the quickest."""
+    if rows <= 1:
+        return [Form.ONE_ROW]
+    if rows > _MOST_GROUPED_ROWS * threads:
+        return [Form.ACROSS_ROWS]
+    return [*Form] if rows < GROUP * threads else [Form.ROW_GROUPS, Form.ACROSS_ROWS]
+
+
+@lru_cache(maxsize=512)
+def _check_size(program: Program) -> None:
+    matrices = [matrix for matrix, _ in count_operations(program)[0].matrices]
+    if len(matrices) > _MOST_PRODUCTS:
+        raise Declined(f"{len(matrices)} products would take too long to compile as one kernel")
+    if len(matrices) > _MOST_SHAPES and (n_shapes := n_distinct_products(program)) > _MOST_SHAPES:
+        raise Declined(f"{n_shapes} shapes of product would take too long to compile as one kernel")
+    if (width := max((max(m.n_in, m.n_out) for m in matrices), default=0)) > _WIDEST:
+        raise Declined(f"a layer of width {width} is wider than {_WIDEST}, the most for a kernel")
+
+
+def _in_form(form: Form, problem: Problem, machine: Machine, threads: int) -> Schedule | None:
+    program, rows, members = problem.task.program, problem.rows, problem.members
+    layout = geometry(program, machine.vectors, form)
+    room = machine.workspace_bytes // layout.scratch_bytes
+    if layout.body.packs and not room:
+        return None
+    threads = max(1, min(threads, room))
+    each, steps = estimates(program, machine.vectors, form), 1 if program.repeats else problem.steps
+    n_units = max(1, ceil_div(rows, layout.body.row_unit))
+    body_seconds = steps * (rows * each.row + n_units * each.unit)
+    n_summed = layout.gradient_bytes // machine.vectors.n_bytes
+    slab_seconds = ESTIMATES["forks"] / 2 + ESTIMATES["shared_slabs"] * n_summed
+
+    # Each thread's sums must reach the others, so t threads take about body / t + slab t.
+    slab_threads = max(1, min(threads, n_units, round(sqrt(body_seconds / slab_seconds))))
+    member_threads = min(threads, members)
+    if members / ceil_div(members, member_threads) >= 0.9 * slab_threads:
+        slab_threads = 1
+    else:
+        member_threads = 1
+    slabs = slab_threads
+    if slabs > 1:
+        one_more = slab_seconds + steps * (each.block + each.unit) / 2
+        spare_seconds = _CHEAP * body_seconds / slab_threads
+        slabs *= min(1 + int(spare_seconds / one_more), _MOST_SLABS_PER_THREAD)
+    if program.gradient is not None:
+        affordable = 1 + machine.workspace_bytes // (member_threads * layout.gradient_bytes)
+        slabs = min(affordable, max(slabs, min(rows // _ROWS_PER_SUM, _MOST_SLABS)))
+    slab_threads = min(slabs, slab_threads)
+
+    own_members = ceil_div(members, member_threads)
+    own_slabs = own_members * ceil_div(slabs, slab_threads)
+    counts = _counts(layout, ceil_div(rows, slabs), own_slabs, own_members, steps)
+    seconds = sum(map(mul, counts, each)) + own_members * slab_seconds * (slab_threads - 1)
+    return Schedule(layout, member_threads, slabs, slab_threads, counts, seconds)
+
+
+def _counts(layout: Geometry, slab_rows: int, slabs: int, members: int, steps: int) -> Per[int]:
+    units = ceil_div(slab_rows, layout.body.row_unit)
+    blocks = ceil_div(slab_rows, max(layout.body.block_rows, QUEUE_ROWS))
+    runs = slabs * steps
+    return Per(runs * slab_rows, runs * units, runs * blocks, members, members * steps)

@@ -1,0 +1,71 @@
+"""How products are cut into tiles that fill the vector registers."""
+
+from math import ceil
+
+from autodispatch._ir.program import Matrix
+
+#: Independent sums that keep two FMA units of latency four busy.
+IN_FLIGHT = 8
+#: Vectors of rows in a tile of a forward or backward product.
+PANEL = 2
+#: Rows in a tile whose vectors run across features.
+GROUP = 4
+#: The shuffles that part n columns grow as n squared.
+MOST_COLUMNS = 4
+
+
+def even_part(n: int, most: int) -> int:
+    """The size of the fewest equal parts, of at most `most`, that cover n."""
+    return ceil(n / ceil(n / most))
+
+
+def most_rows(n_vectors: int, n_registers: int) -> int:
+    """Rows of sums that leave registers for one row of B and for a broadcast of A."""
+    return (n_registers - n_vectors - 2) // n_vectors
+
+
+def tile_height(width: int, n_registers: int) -> int:
+    """Features in a tile of a forward or backward product."""
+    return even_part(width, most_rows(PANEL, n_registers))
+
+
+def group_tile_vectors(group: int, n_vectors: int, n_registers: int) -> int:
+    """Vectors of outputs in a forward tile for a group of rows. A single row keeps none of W."""
+    return even_part(
+        n_vectors, n_registers // 2 if group == 1 else (n_registers - 1) // (group + 1)
+    )
+
+
+def dot_tile_height(group: int, lanes: int, n_registers: int) -> int:
+    """Rows of W in a backward tile for a group of rows."""
+    return lanes if group == 1 else min(lanes, n_registers // 2 // group)
+
+
+def gradient_tile(n_rows: int, n_vectors: int, n_registers: int) -> tuple[int, int]:
+    """(rows, vectors) of the tile that covers a gradient of this size in the fewest cycles."""
+
+    def cycles(tile: tuple[int, int]) -> float:
+        rows, vectors = tile
+        n_tiles = ceil(n_rows / rows) * ceil(n_vectors / vectors)
+        rows_each, vectors_each = (
+            n_rows / ceil(n_rows / rows),
+            n_vectors / ceil(n_vectors / vectors),
+        )
+        sums, loads = rows_each * vectors_each, rows_each + vectors_each
+        # Two FMAs, or four instructions of any kind, a cycle.
+        return n_tiles * (max(sums / 2, (sums + loads + 3) / 4, IN_FLIGHT / 2) + loads / 100)
+
+    widths = {even_part(n_vectors, most) for most in range(1, n_registers // 4)}
+    return min(
+        ((even_part(n_rows, most_rows(w, n_registers)), w) for w in sorted(widths)), key=cycles
+    )
+
+
+def is_slender(matrix: Matrix, lanes: int) -> bool:
+    """Whether W has so few columns that it pays to shuffle each into vectors of its own."""
+    return matrix.n_out <= min(MOST_COLUMNS, lanes // 2) and matrix.n_in >= lanes
+
+
+def wants_dots(n_out: int, lanes: int) -> bool:
+    """Whether a layer is so narrow that its gradient is cheaper with lanes across rows."""
+    return n_out <= lanes // 2

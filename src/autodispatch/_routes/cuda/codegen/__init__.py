@@ -1,0 +1,1 @@
+"""Prints programs as CUDA C."""

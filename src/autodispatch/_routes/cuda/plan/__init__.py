@@ -1,0 +1,1 @@
+"""How `cupy-fused` is laid out and what it will cost, known with no device."""

@@ -1,0 +1,216 @@
+"""How `cupy-fused` divides a problem among blocks and threads. It needs no device.
+
+The constants follow from NVIDIA's published limits and from register counts under NVRTC. None
+has been tuned by timing.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from autodispatch._ir.counts import count_operations
+from autodispatch._ir.liveness import lifetimes, pack
+from autodispatch._ir.problem import ITEMSIZE, Problem
+from autodispatch._ir.program import Block, Map, Matrix, Product, Program, Tile, walk
+from autodispatch._ir.sizes import ceil_div, round_up
+from autodispatch._routes.cuda.plan.rewrite import for_threads
+from autodispatch._routes.machine import Gpu
+from autodispatch._routes.protocol import Declined
+
+WARP = 32
+#: Neighbouring features that a thread loads from shared memory at once.
+QUAD = 4
+#: Up to this many rows, a weight is used too few times to be worth staging in shared memory.
+FEW_ROWS = 4
+#: Shared memory begins with a float64 for each warp, and the panel of weights follows.
+PANEL_OFFSET = 8 * WARP
+_ALIGNMENT = 16
+_BODY_THREADS, _FINISH_THREADS = 256, 1024
+#: The rows per block that are tried. Each is a kernel to compile, so they are few.
+_MANY_ROWS, _SOME_ROWS = 128, 32
+_BLOCKS_PER_MULTIPROCESSOR = 4
+#: A thread's share of a product, which leaves it under 128 registers: two blocks can be resident.
+_ACCUMULATOR_BYTES = 128
+_PANEL_BYTES, _PANEL_DEPTH = 8192, 64
+#: Beyond these, compiling takes too long, and a feature's index does not fit an int.
+_MOST_PRODUCTS, _WIDEST_OPERAND = 200, 1 << 30
+
+
+def power_of_two(n: int, least: int, most: int) -> int:
+    """The first power of two from `n` up, held within bounds."""
+    return min(max(1 << max(n - 1, 0).bit_length(), least), most)
+
+
+def row_stride(tile: Tile) -> int:
+    """An odd number of quads, or of elements, so that neighbouring rows lie in different banks."""
+    width = tile.root.width
+    return width | 1 if width < QUAD else (ceil_div(width, QUAD) | 1) * QUAD
+
+
+def dimensions(product: Product) -> tuple[int, int]:
+    """The length of the sums, and how many there are for each row."""
+    return product.source.width, product.result.width
+
+
+class Panel(NamedTuple):
+    """The weights staged at once: `depth` terms of each of QUAD * `column_lanes` sums."""
+
+    column_lanes: int
+    depth: int
+
+    @property
+    def size(self) -> int:
+        return self.depth * QUAD * (self.column_lanes + 1)
+
+
+@dataclass(frozen=True)
+class ThreadBlock:
+    """A thread block, which holds `rows` rows of every live tile in shared memory."""
+
+    rows: int
+    threads: int
+    itemsize: int
+
+    def method(self, product: Product) -> Literal["direct", "narrow", "staged"]:
+        """Which of the products in thread_block.cuh suits it."""
+        if self.rows <= FEW_ROWS:
+            return "direct"
+        return "narrow" if product.result.width <= QUAD else "staged"
+
+    @property
+    def quads_per_thread(self) -> int:
+        return _ACCUMULATOR_BYTES // (QUAD * self.itemsize)
+
+    def panel(self, product: Product) -> Panel:
+        depth, width = dimensions(product)
+        most = min(WARP, self.threads * self.quads_per_thread // self.rows)
+        lanes = power_of_two(ceil_div(width, QUAD), 1, most)
+        fitting = _PANEL_BYTES * self.threads // (_BODY_THREADS * self.itemsize * QUAD * lanes)
+        return Panel(lanes, min(round_up(depth, QUAD), max(fitting, QUAD), _PANEL_DEPTH))
+
+    def lanes_per_sum(self, product: Product) -> int:
+        """Without a panel. Enough lanes share a sum for a warp to read whole 32-byte sectors."""
+        depth, width = dimensions(product)
+        if self.method(product) == "narrow":
+            return self.lanes_per_row(depth)
+        least = 8 if product.transposed else 4 if depth > 4 * QUAD else 1
+        wanted = power_of_two(self.threads // (2 * width), least, WARP)
+        return power_of_two(depth, 1, wanted)
+
+    def gradient_cell(self, matrix: Matrix) -> tuple[int, int]:
+        """The inputs whose gradients one thread sums, and the lanes that share those rows."""
+        columns = ceil_div(matrix.n_out, QUAD)
+        is_large = ceil_div(matrix.n_in, self.quads_per_thread) * columns >= self.threads
+        height = self.quads_per_thread if is_large else QUAD
+        spare = self.threads // power_of_two(ceil_div(matrix.n_in, height) * columns, 1, 1 << 30)
+        return height, max(1, min(spare, self.rows // (2 * QUAD), WARP))
+
+    def lanes_per_row(self, width: int) -> int:
+        """For a reduction over features."""
+        return power_of_two(width, 1, self.threads // self.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Arrangement:
+    """Statements on a thread block, and where each tile starts in shared memory, in bytes."""
+
+    block: Block
+    thread_block: ThreadBlock
+    offsets: dict[Tile, int]
+    sizes: dict[Tile, int]
+    shared_bytes: int
+
+
+def _arrange(block: Block, thread_block: ThreadBlock) -> Arrangement:
+    products = [each for each, _ in walk(block) if isinstance(each, Product)]
+    panel = max(
+        (thread_block.panel(p).size for p in products if thread_block.method(p) == "staged"),
+        default=0,
+    )
+    start = PANEL_OFFSET + round_up(panel * thread_block.itemsize, _ALIGNMENT)
+    sizes = {
+        tile: round_up(thread_block.rows * row_stride(tile) * ITEMSIZE[tile.dtype], _ALIGNMENT)
+        for tile in lifetimes(block)
+    }
+    offsets, size = pack(block, sizes.__getitem__)
+    placed = {tile: start + offset for tile, offset in offsets.items()}
+    return Arrangement(block, thread_block, placed, sizes, start + size)
+
+
+@lru_cache(maxsize=1024)
+def arrange_body(program: Program, rows: int) -> Arrangement:
+    widest = max((tile.width for tile in lifetimes(program.body)), default=1)
+    threads = power_of_two(rows * widest, WARP, _BODY_THREADS)
+    return _arrange(program.body, ThreadBlock(rows, threads, ITEMSIZE[program.dtype]))
+
+
+@lru_cache(maxsize=512)
+def arrange_finish(program: Program) -> Arrangement:
+    widths = (each.width for each, _ in walk(program.finish) if isinstance(each, Map))
+    threads = power_of_two(max(widths, default=1) // QUAD, WARP, _FINISH_THREADS)
+    return _arrange(program.finish, ThreadBlock(1, threads, ITEMSIZE[program.dtype]))
+
+
+class Grid(NamedTuple):
+    """Each member has `n_blocks` blocks, which stride over its `n_tiles` tiles of rows."""
+
+    program: Program
+    body: Arrangement
+    n_tiles: int
+    n_blocks: int
+
+    @property
+    def has_body(self) -> bool:
+        return bool(self.program.body)
+
+    @property
+    def has_partials(self) -> bool:
+        """A member's only block adds straight into its gradient."""
+        return self.program.gradient is not None and self.n_blocks > 1
+
+    @property
+    def has_finish(self) -> bool:
+        return bool(self.program.finish) or self.program.repeats
+
+
+def grid_for(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Grid:
+    """The grid whose partial gradients fit in `scratch_bytes`, or raise `Declined`."""
+    _refuse_huge(problem.task.program)
+    program = for_threads(problem.task.program)
+    body = arrange_body(program, _rows_to_fill(problem, gpu))
+    while body.thread_block.rows > 1 and body.shared_bytes > _shared_budget(
+        body.thread_block.rows, gpu
+    ):
+        body = arrange_body(program, body.thread_block.rows // 2)
+    if (needed := max(body.shared_bytes, arrange_finish(program).shared_bytes)) > gpu.shared_bytes:
+        raise Declined(
+            f"one row needs {needed / 1024:.0f} KiB of shared memory, "
+            f"and a block has {gpu.shared_bytes / 1024:.0f} KiB"
+        )
+    n_tiles = ceil_div(problem.rows, body.thread_block.rows)
+    resident = min(gpu.shared_bytes // body.shared_bytes, _BLOCKS_PER_MULTIPROCESSOR)
+    n_blocks = min(n_tiles, resident * gpu.n_multiprocessors // problem.members)
+    if program.gradient is not None:
+        n_blocks = min(n_blocks, scratch_bytes // problem.n_bytes(program.gradient))
+    return Grid(program, body, n_tiles, max(1, n_blocks))
+
+
+def _refuse_huge(program: Program) -> None:
+    if (n_products := len(count_operations(program)[0].matrices)) > _MOST_PRODUCTS:
+        raise Declined(f"{n_products} products are too many to compile; {_MOST_PRODUCTS} at most")
+    if (width := max(operand.width for operand in program.operands)) > _WIDEST_OPERAND:
+        raise Declined(f"a vector of {width} numbers is too long for one block")
+
+
+def _rows_to_fill(problem: Problem, gpu: Gpu) -> int:
+    """The most rows per block that leave work for at least half of the multiprocessors."""
+    for rows in (_MANY_ROWS, _SOME_ROWS):
+        n_tiles = ceil_div(problem.rows, rows) * problem.members
+        if 2 * problem.rows > rows and 2 * n_tiles >= gpu.n_multiprocessors:
+            return rows
+    return FEW_ROWS
+
+
+def _shared_budget(rows: int, gpu: Gpu) -> int:
+    """Leave room for a second block to hide the first one's barriers, unless rows get scarce."""
+    return gpu.shared_bytes // 2 if rows > _SOME_ROWS else gpu.shared_bytes

@@ -1,0 +1,51 @@
+"""The work of `cupy-fused`, counted from the problem and the device's limits alone."""
+
+from autodispatch._ir.counts import count_operations
+from autodispatch._ir.problem import ITEMSIZE, Problem
+from autodispatch._ir.program import Accumulate, Product, Simple, walk
+from autodispatch._ir.sizes import ceil_div, round_up
+from autodispatch._routes.cuda.plan.geometry import QUAD, ThreadBlock, dimensions, grid_for
+from autodispatch._routes.machine import Gpu
+from autodispatch._routes.protocol import Work
+
+
+def fused_work(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Work:
+    """The work of the busiest multiprocessor. Memory traffic is the whole device's, in bytes."""
+    grid = grid_for(problem, gpu, scratch_bytes)
+    program, thread_block = grid.program, grid.body.thread_block
+    body, finish = count_operations(program)
+    members, steps, itemsize = problem.members, problem.steps, ITEMSIZE[program.dtype]
+    in_turn = steps * ceil_div(grid.n_tiles, grid.n_blocks)
+    tiles = in_turn * ceil_div(grid.n_blocks * members, gpu.n_multiprocessors)
+    rows = tiles * min(thread_block.rows, problem.rows)
+    finishes = steps * ceil_div(members, gpu.n_multiprocessors)
+    padded = sum(runs * _padded_size(each, thread_block) for each, runs in walk(program.body))
+    weights = sum(runs * matrix.n_in * matrix.n_out for matrix, runs in body.matrices)
+    partials = 0 if program.gradient is None else grid.n_blocks * problem.n_bytes(program.gradient)
+    launches = grid.has_body + grid.has_partials + grid.has_finish
+    work = {
+        "call": 1,
+        "launches": launches * (steps if program.repeats else 1),
+        "statements": in_turn * body.statements + steps * finish.statements,
+        "multiply_adds": tiles * thread_block.rows * padded,
+        "weights": tiles * weights * itemsize / 4,
+        "arithmetic": rows * (body.arithmetic + body.moved) + finishes * finish.arithmetic,
+        "functions": rows * body.functions + finishes * finish.functions,
+        "bytes": steps * (members * problem.rows * body.moved * itemsize + 2 * partials),
+    }
+    if program.dtype == "float64":  # One GPU is half as fast in float64, and another 1/64.
+        for term in ("multiply_adds", "functions"):
+            work[f"{term}_float64"] = work.pop(term)
+    return work
+
+
+def _padded_size(statement: Simple, thread_block: ThreadBlock) -> int:
+    """Multiply-adds for one row, those of idle lanes included."""
+    if isinstance(statement, Accumulate):
+        return round_up(statement.matrix.n_in, QUAD) * round_up(statement.matrix.n_out, QUAD)
+    if not isinstance(statement, Product):
+        return 0
+    depth, width = dimensions(statement)
+    if thread_block.method(statement) == "staged":
+        return depth * round_up(width, QUAD * thread_block.panel(statement).column_lanes)
+    return round_up(depth, thread_block.lanes_per_sum(statement)) * width

@@ -1,1 +1,0 @@
-"""What to compute. Nothing here knows about a back end."""

@@ -111,6 +111,9 @@ class Ensemble(Network):
     def jacobian(self, x: Any, *, per_member: bool = False) -> Array:
         return self._supervised.jacobian.call(self._net, bool(per_member), x)
 
+    def hessian(self, x: Any, *, per_member: bool = False) -> Array:
+        return self._hessian(x, bool(per_member))
+
     def step(
         self,
         x: Any,

@@ -18,6 +18,7 @@ from autodispatch._ir.problem import Problem, Task
 from autodispatch._models.function.arguments import Arguments, check_rows
 from autodispatch._models.inputs import checks
 from autodispatch._models.supervised.source import Supervised
+from autodispatch._programs.hessian import Hessian
 from autodispatch._programs.tasks import Forward, Jacobian, Vjp
 from autodispatch._routes import places
 
@@ -30,6 +31,10 @@ class FunctionCalls:
     @cached_property
     def jacobian(self) -> Compiled:
         return _Jacobian(self._differentiable("jacobian"))
+
+    @cached_property
+    def hessian(self) -> "_Hessian":
+        return _Hessian(self._differentiable("hessian"))
 
     @cached_property
     def vjp(self) -> Compiled:
@@ -134,6 +139,16 @@ class _Jacobian(_FunctionCall):
     def task(self, by: int, rows: Shape) -> tuple[Task, Any]:
         shape = (*rows, *self.graph.results[0].shape, *self.graph.arguments[by].shape)
         return Jacobian(self.graph, by), New("jacobian", shape)
+
+
+class _Hessian(_FunctionCall):
+    def __init__(self, arguments: Arguments) -> None:
+        super().__init__(arguments)
+        self.is_kinked = [Hessian(self.graph, by).is_kinked for by in range(len(arguments.names))]
+
+    def task(self, by: int, rows: Shape) -> tuple[Task, Any]:
+        shape = (*rows, *self.graph.results[0].shape, *2 * self.graph.arguments[by].shape)
+        return Hessian(self.graph, by), New("hessian", shape)
 
 
 class _Vjp(_FunctionCall):

@@ -10,6 +10,7 @@ import numpy as np
 from autodispatch._dispatch.settings import current_settings, untraced
 from autodispatch._errors import DivergenceError
 from autodispatch._graph import listing
+from autodispatch._graph.derivatives import KINK_WARNING
 from autodispatch._graph.node import REAL
 from autodispatch._ir.expr import FLAG
 from autodispatch._models.function.arguments import declared, port_of
@@ -17,6 +18,7 @@ from autodispatch._models.function.calls import calls_for
 from autodispatch._models.function.objective import Objective
 from autodispatch._models.function.terms import Terms
 from autodispatch._models.inputs import checks
+from autodispatch._models.inputs.caution import warn
 from autodispatch._models.parts.blending import blend
 from autodispatch._models.parts.body import Bodied, Body
 from autodispatch._models.parts.model import Model
@@ -27,7 +29,7 @@ from autodispatch._models.train.optimizers import Optimizer, without_state
 from autodispatch._models.train.penalty import Penalty
 from autodispatch._routes.places import Array
 
-_OPS = ("forward", "loss", "grad", "vjp", "jacobian", "step", "update", "blend")
+_OPS = ("forward", "loss", "grad", "vjp", "jacobian", "hessian", "step", "update", "blend")
 
 
 def function(
@@ -58,6 +60,7 @@ class Function(Bodied, SingleLearner):
     """
 
     __name__: str
+    _has_warned_of_kinks = False
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise TypeError("make a Function by decorating one with @ad.function(x=3, ...)")
@@ -130,6 +133,17 @@ class Function(Bodied, SingleLearner):
         calls = self._calls
         given, by = calls.arguments.in_order(arguments, named), calls.arguments.position_of(wrt)
         return calls.jacobian.call(rows, by, *self._body.own_arguments(), *given)
+
+    def hessian(
+        self, /, *arguments: Any, wrt: str | None = None, rows: int | None = None, **named: Any
+    ) -> Array:
+        """As `jacobian`, with the argument's shape twice."""
+        calls = self._calls
+        given, by = calls.arguments.in_order(arguments, named), calls.arguments.position_of(wrt)
+        if calls.hessian.is_kinked[by] and not self._has_warned_of_kinks:
+            warn(KINK_WARNING)
+            self._has_warned_of_kinks = True
+        return calls.hessian.call(rows, by, *self._body.own_arguments(), *given)
 
     def vjp(
         self,
@@ -219,8 +233,8 @@ class Function(Bodied, SingleLearner):
             with untraced(), suppress(DivergenceError):
                 if op == "forward":
                     twin(*given)
-                elif op == "jacobian":
-                    twin.jacobian(*given, wrt=wrt)
+                elif op in ("jacobian", "hessian"):
+                    getattr(twin, op)(*given, wrt=wrt)
                 elif op == "vjp":
                     twin.vjp(*given, cotangent=twin(*given), wrt=wrt or "both")
                 elif op == "blend":

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any
 
@@ -17,6 +17,7 @@ from autodispatch._models.supervised.layout import Rows
 from autodispatch._models.supervised.source import Supervised
 from autodispatch._models.train.sources import Extents
 from autodispatch._programs.chains import chain_graph
+from autodispatch._programs.hessian import Hessian
 from autodispatch._programs.structure import Structure
 from autodispatch._programs.tasks import Forward, Jacobian, Vjp
 from autodispatch._routes import places
@@ -28,6 +29,10 @@ class NetCalls(Supervised):
         super().__init__(chain_graph(structure), members)
         self.structure = structure
         self.forward, self.jacobian, self.vjp = _Forward(self), _Jacobian(self), _Vjp(self)
+
+    @cached_property
+    def hessian(self) -> "_Hessian":
+        return _Hessian(self)
 
     def read(self, x: Any, parts: tuple[Any, ...]) -> Array:
         return parts[0].input(x)
@@ -104,6 +109,18 @@ class _Jacobian(_RowCall):
         jacobian = New("jacobian", (*self.members, *rows.shape, calls.n_out, calls.n_in))
         problem = self.problem(Jacobian(calls.graph_for(x.dtype)), rows)
         return Binding(problem, {"weights0": net, "x0": x}, jacobian, x.place)
+
+
+class _Hessian(_Jacobian):
+    def __init__(self, calls: NetCalls) -> None:
+        super().__init__(calls)
+        self.is_kinked = Hessian(calls.graph).is_kinked
+
+    def bind(self, net: Argument, per_member: bool, x: Argument) -> Binding:
+        calls, rows = self.calls, self.rows(x, per_member)
+        hessian = New("hessian", (*self.members, *rows.shape, calls.n_out, calls.n_in, calls.n_in))
+        problem = self.problem(Hessian(calls.graph_for(x.dtype)), rows)
+        return Binding(problem, {"weights0": net, "x0": x}, hessian, x.place)
 
 
 class _Vjp(_RowCall):

@@ -84,6 +84,10 @@ class Chain(Network, SingleLearner):
         """(..., n_in) -> (..., n_out, n_in)."""
         return self._supervised.jacobian.call(self._net, False, x)
 
+    def hessian(self, x: Any) -> Array:
+        """(..., n_in) -> (..., n_out, n_in, n_in)."""
+        return self._hessian(x, False)
+
     def to_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write the chain as an ONNX model with a free batch axis."""
         from autodispatch._interop.onnx_export import to_onnx

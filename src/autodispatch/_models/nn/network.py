@@ -8,6 +8,7 @@ import numpy as np
 
 from autodispatch._dispatch.settings import untraced
 from autodispatch._errors import DivergenceError
+from autodispatch._graph.derivatives import KINK_WARNING
 from autodispatch._graph.graph import Shape
 from autodispatch._models.inputs import checks
 from autodispatch._models.nn.calls import NetCalls, calls_for
@@ -20,7 +21,7 @@ from autodispatch._routes.places import Array
 
 Weights = tuple[tuple[Array, Array | None], ...]
 
-_OPS = ("forward", "loss", "grad", "vjp", "jacobian", "step", "update", "blend")
+_OPS = ("forward", "loss", "grad", "vjp", "jacobian", "hessian", "step", "update", "blend")
 #: What `_adopt` sets, and so no pickle holds.
 _DERIVED = frozenset({"_net", "_trainee", "_supervised", "_forward"})
 
@@ -77,6 +78,11 @@ class Network(Learner):
             for m in structure.matrices
         )
 
+    def _hessian(self, x: Any, per_member: bool) -> Array:
+        if (hessian := self._supervised.hessian).is_kinked:
+            self._net.warn_once(KINK_WARNING)
+        return hessian.call(self._net, per_member, x)
+
     def blend(self, source: Self, tau: float) -> None:
         """Move the parameters a fraction `tau` of the way to `source`'s, where they lie."""
         if not isinstance(source, Network):
@@ -117,8 +123,8 @@ class Network(Learner):
             with untraced(), suppress(DivergenceError):
                 if op == "forward":
                     calls.forward.call(self._net, False, x, None)
-                elif op == "jacobian":
-                    calls.jacobian.call(self._net, False, x)
+                elif op in ("jacobian", "hessian"):
+                    getattr(calls, op).call(self._net, False, x)
                 elif op == "vjp":
                     calls.vjp.call(self._net, False, x, np.zeros((*rows, calls.n_out)), wrt)
                 elif op == "blend":

@@ -1,0 +1,67 @@
+"""Whole matrices of derivatives by one input, with a pass for each row or column."""
+
+from collections.abc import Container
+
+import numpy as np
+
+from autodispatch._graph import layout
+from autodispatch._graph.cotangents import vjp
+from autodispatch._graph.node import Array, Node, ancestry, constant, literal, zeros
+from autodispatch._graph.tangents import jvp
+
+KINK_WARNING = (
+    "a second derivative through relu or leaky_relu is zero, so it shows none of their curvature; "
+    "use tanh, silu, gelu or sin"
+)
+
+
+def along(y: Node, x: Node, position: int) -> Node:
+    """dy / dx[position]"""
+    return jvp([y], {x: constant(np.arange(x.width) == position)})[0] or zeros(y.width)
+
+
+def gradient(y: Node, x: Node, position: int) -> Node:
+    """dy[position] / dx"""
+    return vjp(layout.section(y, position, 1), literal(1), [x]).inputs.get(x) or zeros(x.width)
+
+
+def by_forward(y: Node, x: Node, positions: Array) -> Node:
+    """The rows of dy / dx[positions], from one pass for each column."""
+    columns = layout.join(*(along(y, x, position) for position in positions))
+    return layout.take(columns, np.arange(columns.width).reshape(-1, y.width).T)
+
+
+def by_reverse(y: Node, x: Node, positions: Array) -> Node:
+    """The same, from one pass for each row."""
+    return layout.join(*(layout.take(gradient(y, x, i), positions) for i in range(y.width)))
+
+
+def hessian_passes(n_in: int, n_out: int) -> tuple[int, int]:
+    """What a Hessian takes beyond the value and its tangents: forward twice, and over reverse."""
+    return n_in * (n_in + 1) // 2, n_out * (n_in + 1)
+
+
+def hessian(y: Node, x: Node) -> Node:
+    """(y.width, x.width, x.width), flat, by the fewest passes. One triangle fills both."""
+    n_in, n_out = x.width, y.width
+    output, *indices = np.indices((n_out, n_in, n_in))
+    i, j = np.maximum(*indices), np.minimum(*indices)
+    forward, reverse = hessian_passes(n_in, n_out)
+    if forward <= reverse:
+        slopes = [along(y, x, row) for row in range(n_in)]
+        pairs = (along(slopes[row], x, k) for row in range(n_in) for k in range(row + 1))
+        return layout.take(layout.join(*pairs), (i * (i + 1) // 2 + j) * n_out + output)
+    gradients = layout.join(*(gradient(y, x, k) for k in range(n_out)))
+    columns = layout.join(*(along(gradients, x, row) for row in range(n_in)))
+    return layout.take(columns, (i * n_out + output) * n_in + j)
+
+
+def passes_through(y: Node, x: Node, ops: Container[str]) -> bool:
+    """Whether y depends on x by way of one of these operations."""
+    dependent = {x}
+    for node in ancestry([y]):
+        if not dependent.isdisjoint(node.args):
+            if node.op in ops:
+                return True
+            dependent.add(node)
+    return False

@@ -1,0 +1,90 @@
+"""`hessian` of chains, ensembles and functions, against PyTorch in float64."""
+
+import numpy as np
+import pytest
+import torch
+from in_torch import ACTIVATIONS, hessians, through
+
+import autodispatch as ad
+
+#: Float64 rounding, through a few layers.
+CLOSE = {"rtol": 1e-9, "atol": 1e-11}
+
+
+def rows(*shape):
+    return np.random.default_rng(0).normal(size=shape)
+
+
+def expected(net, activation, x):
+    return hessians(lambda row: through(net, activation, torch.tensor(net.params), row), x)
+
+
+@pytest.mark.parametrize(
+    "widths",
+    [(3, 9, 7, 2), (5, 9, 1), (15, 5, 7), (14, 5, 17)],
+    ids=["forward twice", "over reverse", "loop over inputs", "loop over outputs too"],
+)
+def test_a_chains_hessian_and_a_nan_row(route, widths):
+    net, x = ad.mlp(widths, "tanh", dtype="float64", seed=0), rows(19, widths[0])
+    x[4, 1] = np.nan
+    hessian = net.hessian(x)
+    np.testing.assert_allclose(hessian, expected(net, "tanh", x), **CLOSE)
+    assert np.isnan(hessian[4]).all()
+
+
+@pytest.mark.parametrize("activation", sorted(set(ACTIVATIONS) - {"relu", "leaky_relu"}))
+def test_every_smooth_activation(activation):
+    net, x = ad.mlp([3, 6, 5, 2], activation, dtype="float64", seed=1), 2 * rows(2, 4, 3)
+    with ad.use("numpy"):
+        hessian = net.hessian(x)
+        assert net.hessian(x[0, 0]).shape == (2, 3, 3) and net.hessian(x[0, :0]).shape[0] == 0
+    wanted = expected(net, activation, x.reshape(-1, 3)).reshape(2, 4, 2, 3, 3)
+    np.testing.assert_allclose(hessian, wanted, **CLOSE)
+    assert (hessian == hessian.swapaxes(-1, -2)).all()
+
+
+def test_scales_and_softmax_in_float32():
+    body = ad.Chain(ad.Dense(2, 5, "tanh"), ad.Dense(5, 3, "softmax"), seed=0)
+    net, x = ad.Chain(ad.Scale([2, 0.5], 1), *body.layers), rows(6, 2)
+    (w, b), (v, c) = ([torch.tensor(a).double() for a in pair] for pair in body.weights)
+    mul = torch.tensor([2, 0.5])
+    wanted = hessians(lambda row: (((row * mul + 1) @ w + b).tanh() @ v + c).softmax(0), x)
+    with ad.use("numpy"):
+        for dtype in ("float32", "float64"):
+            np.testing.assert_allclose(net.hessian(x.astype(dtype)), wanted, atol=2e-6)
+
+
+def test_an_ensembles_hessian(route):
+    chains = [ad.mlp([2, 6, 3], "silu", dtype="float64", seed=i) for i in range(3)]
+    ensemble, x = ad.Ensemble(chains), rows(3, 20, 2)
+    shared, own = ensemble.hessian(x[0]), ensemble.hessian(x, per_member=True)
+    for i, chain in enumerate(chains):
+        np.testing.assert_allclose(shared[i], expected(chain, "silu", x[0]), **CLOSE)
+        np.testing.assert_allclose(own[i], expected(chain, "silu", x[i]), **CLOSE)
+
+
+def test_a_functions_hessian_by_either_argument(route):
+    @ad.function(a=(2, 2), t=(), dtype="float64")
+    def f(a, t):
+        return np.sin(a @ a * t)[0]
+
+    a, t = rows(20, 2, 2), np.linspace(0.5, 1, 20)
+    by_a = hessians(lambda row: torch.sin(row @ row * 0.7)[0], a)
+    np.testing.assert_allclose(f.hessian(a, 0.7), by_a, **CLOSE)
+    by_t = -((a @ a)[:, 0] ** 2) * np.sin((a @ a)[:, 0] * t[:, None])
+    np.testing.assert_allclose(f.hessian(t=t, a=a, wrt="t"), by_t, **CLOSE)
+
+
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu"])
+def test_through_a_kink_it_is_zero_with_one_warning(activation):
+    net, x = ad.mlp([2, 5, 1], activation, seed=0), np.array([[1, 2], [np.nan, 0]])
+    for model in (net, ad.function(x=2)(lambda x: net(x))):
+        with ad.use("numpy"), pytest.warns(UserWarning, match="second derivative") as caught:
+            results = [model.hessian(x) for _ in range(3)]
+        assert [each.filename for each in caught] == [__file__]
+        assert not results[0][0].any() and np.isnan(results[0][1]).all()
+
+
+def test_it_needs_one_result_of_floats():
+    with pytest.raises(TypeError, match="hessian needs a function with one result"):
+        ad.function(x=2)(lambda x: (x, x)).hessian([1, 2])

@@ -137,7 +137,7 @@ def test_importing_and_a_cpu_call_load_neither_cupy_nor_the_generator():
     code = (
         "import sys, autodispatch as ad\n"
         "with ad.use('numpy'): ad.mlp([3, 4])([1, 2, 3])\n"
-        "print([name for name in sys.modules if name.endswith(('cupy', 'cuda.source'))])"
+        "print([name for name in sys.modules if name.endswith(('cupy', 'codegen.source'))])"
     )
     assert on_stand_in("-c", code).stdout == "[]\n"
 
@@ -145,7 +145,7 @@ def test_importing_and_a_cpu_call_load_neither_cupy_nor_the_generator():
 @pytest.mark.parametrize(("options", "expected"), [([], True), (["--no-driver"], False)])
 def test_a_gpu_is_suspected_without_importing_cupy(options, expected):
     code = (
-        "import sys; from autodispatch._routes.cuda import device\n"
+        "import sys; from autodispatch._routes.cuda.runtime import device\n"
         "print(device.might_have_gpu(), 'cupy' in sys.modules)"
     )
     assert on_stand_in(*options, "-c", code).stdout == f"{expected} False\n"

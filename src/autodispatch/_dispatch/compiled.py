@@ -131,6 +131,16 @@ class Compiled(Cache, ABC):
         # One call into C, so that no thread can update some of the holders in between.
         residents = [*map(resident_of, [arguments[position] for position in bound.holders])]
 
+        def allocate(make: Callable[..., Array], place: Place, *, kept: bool) -> dict[str, Array]:
+            return {
+                each.name: make(each.shape, np.dtype(operand.dtype), place)
+                for each in bound.results
+                if isinstance(each, New) and (operand := program.named[each.name]).kept == kept
+            }
+
+        # Outside the job, since no other route would help if there is no room for these.
+        delivered = allocate(places.result, binding.place, kept=False)
+
         def job(route: Route, at: Place) -> list[Any]:
             given = list(arguments)
             for position, resident in zip(bound.holders, residents, strict=True):
@@ -139,16 +149,10 @@ class Compiled(Cache, ABC):
                 name: _as_array(given[each.position]) if isinstance(each, Argument) else each
                 for name, each in binding.operands.items()
             }
-            results = []
-            for each in bound.results:
-                if isinstance(each, New):
-                    operand = program.named[each.name]
-                    make = places.buffer if operand.kept else places.result
-                    where = at if operand.kept else binding.place
-                    each = arrays[operand.name] = make(each.shape, np.dtype(operand.dtype), where)
-                results.append(given[each.position] if isinstance(each, Argument) else each)
+            arrays |= delivered | allocate(places.buffer, at, kept=True)
             call.launch(route, *program.arrange(arrays))
-            return results
+            results = (arrays[e.name] if isinstance(e, New) else e for e in bound.results)
+            return [given[e.position] if isinstance(e, Argument) else e for e in results]
 
         results = call.run(job, residents)
         if binding.place is None:

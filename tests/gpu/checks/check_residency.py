@@ -18,8 +18,8 @@ def prices(monkeypatch):
 
     def impose(**by_op):
         def seconds(route, problem):
-            cpu, gpu = by_op[problem.task.op]
-            copies = STEP_COPIES if problem.task.op == "step" else FORWARD_COPIES
+            cpu, gpu = by_op[problem.task.price_key]
+            copies = STEP_COPIES if problem.task.price_key == "step" else FORWARD_COPIES
             return {CPU: cpu, GPU: gpu - copies}.get(route, 1e9)
 
         impose_prices(monkeypatch, seconds, COPY)

@@ -23,7 +23,8 @@ class Result:
 
     @property
     def peer(self):
-        return min((name for name in self.seconds if name in PEERS), key=self.seconds.get)
+        on_cpu = (name for name in self.seconds if name != "torch-cuda")
+        return min((name for name in on_cpu if name.split("-")[0] in PEERS), key=self.seconds.get)
 
     @property
     def ratio(self):
@@ -48,18 +49,32 @@ def runners(job):
     return {name: runner for name, runner in found.items() if runner}
 
 
-def compare(job, seconds, extra=None):
-    entrants = runners(job)
+def contest(entrants, reference, tolerance, seconds, extra=None):
+    """`reference` is the right answer, or the name of the entrant that is trusted to give it."""
     with ad.trace() as calls:
         entrants["autodispatch"].run()
     answers = {name: each.answer() for name, each in entrants.items() if each.answer}
-    reference = ours.converged_ode(job) if job.kind == "ode" else answers["torch"]
+    is_exact = not isinstance(reference, str)
+    reference = reference if is_exact else answers[reference]
     errors = {name: abs(a - reference).max() / abs(reference).max() for name, a in answers.items()}
-    if not all(error <= TOLERANCES[job.kind] for error in errors.values()):
-        raise SystemExit(f"the libraries disagree on {job}: {errors}")
+    if not all(error <= tolerance for error in errors.values()):
+        raise SystemExit(f"the libraries disagree: {errors}")
     times = race({**{name: each.run for name, each in entrants.items()}, **(extra or {})}, seconds)
     norms = {
         name: np.linalg.norm(a - reference) / np.linalg.norm(reference)
         for name, a in answers.items()
     }
-    return Result(calls[0].route, times, norms if job.kind == "ode" else {})
+    return Result(calls[0].route, times, norms if is_exact else {})
+
+
+def compare(job, seconds, extra=None):
+    reference = ours.converged_ode(job) if job.kind == "ode" else "torch"
+    return contest(runners(job), reference, TOLERANCES[job.kind], seconds, extra)
+
+
+def compare_function(job, seconds):
+    module = job.module
+    entrants = {name: make(*job.sizes) for name, make in module.ENTRANTS.items()}
+    reference = module.converged(*job.sizes) if hasattr(module, "converged") else "jax"
+    kind = "training" if job.kind in ("sac", "residual") else "gradient"
+    return contest(entrants, reference, TOLERANCES[kind], seconds)

@@ -27,6 +27,34 @@ def one_row(n_calls=200_000):
     yield f"a chain of one weight, which is all overhead: {show(seconds['call'] - seconds['loop'])}"
 
 
+def functions_over_chains():
+    """What it costs to say in a function what a chain has built in."""
+    job = JOBS["replay"]
+    net = ours.chain(job)
+
+    @ad.function(x=job.widths[0], y=job.widths[-1])
+    def error(x, y):
+        return np.mean((net(x) - y) ** 2)
+
+    as_loss = ad.function(output=job.widths[-1], y=job.widths[-1])(
+        lambda output, y: np.mean((output - y) ** 2)
+    )
+    x, y = job.x, job.y
+    for name, run in {
+        "an objective": lambda: error.mean(x, y).value_and_grad(),
+        "loss=": lambda: net.value_and_grad(x, y, loss=as_loss),
+    }.items():
+        ratio = paired_ratio(run, lambda: net.value_and_grad(x, y))
+        yield f"replay as {name} / the built-in loss: {ratio:.3f} (at most 1.05)"
+
+    job = JOBS["policy"]
+    policy, row = ours.chain(job), job.x
+    act = ad.function(obs=job.widths[0])(lambda obs: policy(obs))
+    seconds = race({"function": lambda: act(row), "chain": lambda: policy(row)}, 2)
+    extra = 1e6 * (seconds["function"] - seconds["chain"])
+    yield f"policy called through a function: {extra:.2f} us more (at most 0.3)"
+
+
 def long_training(n_steps=100_000):
     """L2 shrinks the weights of dead units, and Adam's moments with them, towards denormals."""
     rng = np.random.default_rng(0)

@@ -9,7 +9,8 @@ import estimator
 import latency
 import scaling
 import startup
-from compare import compare
+from compare import compare, compare_function
+from functions import FUNCTION_JOBS
 from jobs import JOBS, ODD_JOBS
 from race import paired_ratio, show, stolen_seconds
 from runners import ours
@@ -17,25 +18,34 @@ from runners import ours
 SECONDS_PER_JOB = 4
 
 
-def run_job(job):
-    result = compare(job, SECONDS_PER_JOB)
+def report(result, target, flops=None):
     seconds = result.seconds["autodispatch"]
-    speed = f", {job.flops / seconds / 1e9:.1f} GFLOP/s" if job.flops else ""
-    verdict = "met" if result.ratio >= job.target else "MISSED"
-    yield f"{result.ratio:.2f}x {result.peer} (target {job.target:g}x, {verdict})"
+    speed = f", {flops / seconds / 1e9:.1f} GFLOP/s" if flops else ""
+    verdict = "met" if result.ratio >= target else "MISSED"
+    yield f"{result.ratio:.2f}x {result.peer} (target {target:g}x, {verdict})"
     yield f"{show(seconds)} on {result.route}{speed}"
     yield ", ".join(f"{name} {show(t)}" for name, t in list(result.seconds.items())[1:])
-    if job.l2:
-        ratio = paired_ratio(*(ours.gradient(each).run for each in (job, replace(job, l2=0))))
-        yield f"with L2 / without: {ratio:.2f} (at most 1.1)"
     if result.errors:
         yield "error: " + ", ".join(f"{name} {error:.1e}" for name, error in result.errors.items())
 
 
+def run_job(job):
+    yield from report(compare(job, SECONDS_PER_JOB), job.target, job.flops)
+    if job.l2:
+        ratio = paired_ratio(*(ours.gradient(each).run for each in (job, replace(job, l2=0))))
+        yield f"with L2 / without: {ratio:.2f} (at most 1.1)"
+
+
+def run_function_job(job):
+    return report(compare_function(job, SECONDS_PER_JOB), job.target)
+
+
 BENCHMARKS = {
     **{name: partial(run_job, job) for name, job in {**JOBS, **ODD_JOBS}.items()},
+    **{name: partial(run_function_job, job) for name, job in FUNCTION_JOBS.items()},
     "estimator": estimator.measure,
     "latency": latency.one_row,
+    "tracing": latency.functions_over_chains,
     "denormals": latency.long_training,
     "startup": startup.measure,
     "tenfold": scaling.tenfold,

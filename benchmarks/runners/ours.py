@@ -1,5 +1,6 @@
 """autodispatch, through its public calls."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -30,7 +31,10 @@ def gradient(job, put=np.asarray, get=np.asarray):
 
 
 def training(job, put=np.asarray, get=np.asarray):
-    start = ad.Ensemble([chain(job)] * job.members) if job.members else chain(job)
+    start = chain(job)
+    if job.members:
+        with warnings.catch_warnings(action="ignore"):  # They are alike so that peers can follow.
+            start = ad.Ensemble([start] * job.members)
     x, y, loss = put(job.x), put(job.y), "cross_entropy" if job.classes else "mse"
 
     def run(shuffle=True):

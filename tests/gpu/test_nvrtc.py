@@ -1,6 +1,7 @@
 """NVIDIA's own compiler builds each family of kernels for each architecture, within limits."""
 
 import pytest
+from burgers_job import gradient_problem
 from cuda_stand_in.stand_in import nvrtc
 
 from autodispatch._ir.problem import Problem
@@ -57,6 +58,13 @@ def test_fused_kernels(problem, architecture):
     for name, used in kernels.items():
         assert used.shared_bytes + dynamic.get(name, 0) <= limit
         assert used.spill_store_bytes <= SPILL_BYTES and used.stack_bytes <= SPILL_BYTES, name
+
+
+def test_a_kernel_with_routines_and_spilled_tiles():
+    grid = grid_for(gradient_problem(8), Gpu(40, ARCHITECTURES["sm_75"] << 10), 1 << 27)
+    used = nvrtc.resources(source.module_source(grid.program, grid.body), "sm_75")[source.BODY]
+    # Its stack holds the registers that are saved round calls.
+    assert grid.body.spilled_bytes and used.stack_bytes <= 8 * SPILL_BYTES
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

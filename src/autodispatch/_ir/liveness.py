@@ -63,7 +63,7 @@ def pack(block: Block, size_of: Callable[[Tile], int]) -> tuple[dict[Tile, int],
         for other in held:
             if offset + size_of(tile) <= offsets[other]:
                 break
-            offset = offsets[other] + size_of(other)
+            offset = max(offset, offsets[other] + size_of(other))
         offsets[tile] = offset
         held.append(tile)
         peak = max(peak, offset + size_of(tile))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import oracle
 import pytest
+from burgers_job import assert_right_gradient, gradient_problem
 from cases import normal
 from oracle import assert_close, randomised
 
@@ -16,6 +17,7 @@ from autodispatch._programs.criterion import Criterion, Term
 from autodispatch._programs.losses import LOSSES, supervised
 from autodispatch._programs.rules import SGD
 from autodispatch._programs.training import Step
+from autodispatch._routes.cuda.codegen.source import module_source
 from autodispatch._routes.cuda.plan import geometry
 from autodispatch._routes.cuda.runtime import device
 from autodispatch._routes.registry import ROUTES
@@ -86,3 +88,11 @@ def test_every_formula_is_evaluated_before_any_target_changes(gpu_route):
     x, y = normal(7, 40), np.empty((7, 40), np.float32)
     ROUTES[gpu_route].plan(Problem(Shift(), 7), environment.start_gpu().machine)(x, y)
     assert np.array_equal(y, np.hstack([x[:, :1], x[:, :-1] + x[:, 1:2]]))
+
+
+@pytest.mark.parametrize("rows", [3, 600])
+def test_routines_on_tiles_that_are_spilled(fused, monkeypatch, rows):
+    monkeypatch.setattr(geometry, "_shared_budget", lambda rows, gpu: 512 * rows)
+    grid = geometry.grid_for(gradient_problem(6, 6, rows=rows), device.describe().gpu, 1 << 30)
+    assert grid.body.spilled_bytes and "noinline" in module_source(grid.program, grid.body)
+    assert_right_gradient([2, *[6] * 6, 1], rows, "float32")

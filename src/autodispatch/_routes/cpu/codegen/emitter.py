@@ -30,6 +30,7 @@ from autodispatch._ir.program import (
     While,
     Write,
 )
+from autodispatch._ir.routines import Routine, Variable, shared_routines
 from autodispatch._ir.sums import plan_gradient
 from autodispatch._routes.cpu.abi import OperandWord
 from autodispatch._routes.cpu.codegen.code import (
@@ -53,7 +54,6 @@ from autodispatch._routes.cpu.codegen.printer import Printer
 from autodispatch._routes.cpu.codegen.products import Strided
 from autodispatch._routes.cpu.codegen.simd import TYPES, is_vector
 from autodispatch._routes.cpu.plan.geometry import Scratch
-from autodispatch._routes.cpu.plan.routines import Routine, Variable, shared_routines
 
 #: A division or a polynomial counts as this many operations.
 _SLOW = 12

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from autodispatch._ir.counts import count_operations
 from autodispatch._ir.problem import Problem
 from autodispatch._ir.program import Program
+from autodispatch._ir.routines import n_distinct_products
 from autodispatch._ir.sizes import ceil_div
 from autodispatch._routes.cpu.plan.amounts import ESTIMATES, Per, estimates
 from autodispatch._routes.cpu.plan.geometry import QUEUE_ROWS, Form, Geometry, geometry
-from autodispatch._routes.cpu.plan.routines import n_distinct_products
 from autodispatch._routes.cpu.plan.tiling import GROUP
 from autodispatch._routes.machine import Machine
 from autodispatch._routes.protocol import Declined

@@ -8,15 +8,16 @@ device memory, followed by the first iteration and each member's current one. A 
 kernels therefore serves every iteration of every call.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
 
-from autodispatch._ir.program import ForRows, Operand, Program
+from autodispatch._ir.program import ForRows, Operand, Program, Statement
 from autodispatch._ir.sizes import ceil_div
 from autodispatch._routes.cuda.codegen.expressions import C_TYPES, PRELUDE, Code
-from autodispatch._routes.cuda.codegen.statements import Printer, array_name
+from autodispatch._routes.cuda.codegen.routines import define_routines
+from autodispatch._routes.cuda.codegen.statements import Call, Printer, array_name, element_type
 from autodispatch._routes.cuda.plan.geometry import WARP, Arrangement, arrange_finish
 
 BODY, SUM, FINISH = "fused_body", "fused_sum", "fused_finish"
@@ -47,28 +48,23 @@ def module_source(program: Program, body: Arrangement) -> str:
     return "\n".join([PRELUDE, _library(), launch, str(code)])
 
 
-def _element_type(operand: Operand) -> str:
-    return "const " * (operand.access == "read") + C_TYPES[operand.dtype]
-
-
 @contextmanager
 def _kernel(code: Code, program: Program, name: str, bounds: str, member: str) -> Iterator[None]:
     """Declares `member`, `batch`, any `iteration`, and an array for each operand."""
     operands = program.operands
     code.line(f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(')
-    pointers = [f"{_element_type(each)}* {each.name}_data" for each in operands]
+    pointers = [f"{element_type(each)}* {each.name}_data" for each in operands]
     for parameter in ["long long* frame"] if program.repeats else pointers:
         code.line(f"    {parameter},")
-    with code.braces(
-        f"    {C_TYPES[program.dtype]}* partials, double* totals, const Launch launch)"
-    ):
+    code.line(f"    {C_TYPES[program.dtype]}* partials, double* totals, unsigned char* spills,")
+    with code.braces("    const Launch launch)"):
         code.line(f"const long long member = {member}, batch = launch.batch;")
         if program.repeats:
             code.line(f"long long& next_iteration = frame[{len(operands) + 1} + member];")
             code.line("const long long iteration = next_iteration;")
             code.line(f"const bool swapped = (iteration - frame[{len(operands)}]) & 1;")
         for index, operand in enumerate(operands):
-            kind, data = _element_type(operand), _address(program, operand)
+            kind, data = element_type(operand), _address(program, operand)
             code.line(
                 f"const Array<{kind}> {array_name(operand)}{{{data}, launch.shapes[{index}]}};"
             )
@@ -83,21 +79,26 @@ def _address(program: Program, operand: Operand) -> str:
     index = str(program.operands.index(operand))
     if operand in partners:
         index = f"swapped ? {program.operands.index(partners[operand])} : {index}"
-    return f"({_element_type(operand)}*)frame[{index}]"
+    return f"({element_type(operand)}*)frame[{index}]"
 
 
-def _start_block(code: Code, program: Program, arrangement: Arrangement) -> Printer:
-    printer = Printer(code, program, arrangement)
+def _start_block(
+    code: Code, program: Program, arrangement: Arrangement, calls: Mapping[Statement, Call]
+) -> Printer:
+    printer = Printer(code, program, arrangement, calls)
     code.line("extern __shared__ __align__(16) unsigned char shared[];")
+    if n_bytes := arrangement.spilled_bytes:
+        code.line(f"unsigned char* const spill = spills + blockIdx.x * {n_bytes}LL;")
     printer.declare_tiles()
     return printer
 
 
 def _body(code: Code, program: Program, arrangement: Arrangement) -> None:
     rows, threads = arrangement.thread_block.rows, arrangement.thread_block.threads
+    calls = define_routines(code, program, arrangement)
     # Asking for two resident blocks holds a thread to 128 registers.
     with _kernel(code, program, BODY, f"{threads}, 2", "blockIdx.x / unsigned(launch.n_blocks)"):
-        printer = _start_block(code, program, arrangement)
+        printer = _start_block(code, program, arrangement, calls)
         code.line("const long long block = blockIdx.x - member * launch.n_blocks;")
         if program.gradient is not None:
             _start_gradient(code, program, program.gradient)
@@ -160,7 +161,7 @@ def _sum(code: Code, program: Program, gradient: Operand) -> None:
 def _finish(code: Code, program: Program, arrangement: Arrangement) -> None:
     threads = arrangement.thread_block.threads
     with _kernel(code, program, FINISH, str(threads), "blockIdx.x"):
-        printer = _start_block(code, program, arrangement)
+        printer = _start_block(code, program, arrangement, {})
         code.line(f"const ThreadBlock<1, {threads}> thread_block{{shared, 1}};")
         code.line("const long long first_row = 0;")
         for index, total in enumerate(program.totals):

@@ -1,7 +1,8 @@
 """Prints a block of statements as calls to the `ThreadBlock` of thread_block.cuh."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 from autodispatch._ir.expr import Expr
 from autodispatch._ir.program import (
@@ -31,9 +32,10 @@ from autodispatch._ir.program import (
     Write,
     formulas,
 )
+from autodispatch._ir.routines import Variable
 from autodispatch._routes.cuda.codegen.barriers import Access, accesses
 from autodispatch._routes.cuda.codegen.expressions import C_TYPES, Code, evaluate, literal
-from autodispatch._routes.cuda.plan.geometry import Arrangement, dimensions, row_stride
+from autodispatch._routes.cuda.plan.geometry import QUAD, Arrangement, dimensions, row_stride
 
 _IDENTITIES = {"sum": 0.0, "max": float("-inf")}
 
@@ -42,14 +44,37 @@ def array_name(operand: Operand) -> str:
     return f"g_{operand.name}"
 
 
+def element_type(operand: Operand) -> str:
+    return "const " * (operand.access == "read") + C_TYPES[operand.dtype]
+
+
+def tile_type(tile: Tile) -> str:
+    start = f", {tile.start % QUAD}" if tile.start % QUAD else ""
+    return f"Tile<{C_TYPES[tile.dtype]}, {row_stride(tile)}{start}>"
+
+
+class Call(NamedTuple):
+    """Of a routine, which takes `thread_block`, the kernel's `names`, and the `variables`."""
+
+    routine: str
+    names: list[str]
+    variables: list[Variable]
+
+
 class Printer:
     """Row r and feature c of a tile are `t0(r, c)`. The kernel declares the other names.
 
-    Those are `thread_block`, `first_row`, `partial`, each operand's array, and each symbol.
+    Those are `thread_block`, `first_row`, `partial`, `spill`, the arrays and the symbols.
     """
 
-    def __init__(self, code: Code, program: Program, arrangement: Arrangement) -> None:
-        self.code, self.program, self.arrangement = code, program, arrangement
+    def __init__(
+        self,
+        code: Code,
+        program: Program,
+        arrangement: Arrangement,
+        calls: Mapping[Statement, Call],
+    ) -> None:
+        self.code, self.program, self.arrangement, self.calls = code, program, arrangement, calls
         self.thread_block = arrangement.thread_block
         self.names: dict[Expr, str] = {
             tile: f"t{index}" for index, tile in enumerate(arrangement.offsets)
@@ -59,8 +84,9 @@ class Printer:
 
     def declare_tiles(self) -> None:
         for tile, offset in self.arrangement.offsets.items():
-            kind = f"Tile<{C_TYPES[tile.dtype]}, {row_stride(tile)}>"
-            self.code.line(f"const {kind} {self.names[tile]}{{shared + {offset}}};")
+            beyond = offset - self.arrangement.shared_bytes
+            address = f"shared + {offset}" if beyond < 0 else f"spill + {beyond}"
+            self.code.line(f"const {tile_type(tile)} {self.names[tile]}{{{address}}};")
 
     def values(self, roots: Sequence[Expr], *, named: bool = False) -> list[str]:
         return evaluate(self.code, roots, self._leaf, named=named)
@@ -72,7 +98,12 @@ class Printer:
 
     def block(self, block: Block) -> None:
         for statement in block:
-            self._statement(statement)
+            self._make_safe(statement)
+            if (call := self.calls.get(statement)) is None:
+                self.statement(statement)
+            else:
+                given = ["thread_block", *call.names, *map(self._argument, call.variables)]
+                self.code.line(f"{call.routine}({', '.join(given)});")
 
     def _make_safe(self, statement: Statement) -> None:
         touched = accesses(statement, self.arrangement)
@@ -82,8 +113,7 @@ class Printer:
             self.barrier()
         self.pending = self.pending | touched
 
-    def _statement(self, statement: Statement) -> None:
-        self._make_safe(statement)
+    def statement(self, statement: Statement) -> None:
         code = self.code
         match statement:
             case Map():
@@ -93,7 +123,7 @@ class Printer:
             case Accumulate():
                 self._accumulate(statement)
             case SumRows(target, delta):
-                given = f"{self._tile(delta)}, partial + {target.start}"
+                given = f"{self._tile(delta)}, {self._address(target)}"
                 code.line(f"thread_block.sum_rows<{delta.width}>({given});")
             case Gather(target, source, table, op):
                 method = _instance("gather", target.width, statement.n_terms)
@@ -193,9 +223,14 @@ class Printer:
         cell = self.thread_block.gradient_cell(matrix)
         method = _instance("accumulate", matrix.n_in, matrix.n_out, matrix.bias, *cell)
         tiles = f"{self._tile(statement.source)}, {self._tile(statement.delta)}"
-        self.code.line(f"thread_block.{method}({tiles}, partial + {matrix.start});")
+        self.code.line(f"thread_block.{method}({tiles}, {self._address(matrix)});")
+
+    def _argument(self, variable: Variable) -> str:
+        return self._tile(variable) if isinstance(variable, Tile) else self._address(variable)
 
     def _address(self, span: Matrix | View) -> str:
+        if span.operand is self.program.gradient:
+            return f"partial + {span.start}"
         return f"{array_name(span.operand)}.at(member) + {span.start}"
 
     def _tile(self, tile: Tile) -> str:

@@ -29,16 +29,17 @@ struct __align__(16) Quad {
   T at[QUAD];
 };
 
-// A variable in shared memory, from its feature START on.
+// A variable in shared memory, or spilled to global memory, from its feature START on.
 template <class T, int STRIDE, int START = 0>
 struct Tile {
   unsigned char* bytes;
 
   INLINE T& operator()(int r, int c = 0) const { return ((T*)bytes)[r * STRIDE + START + c]; }
 
+  // The type keeps only what alignment depends on, so that more slices can share a routine.
   template <int FEATURE>
-  INLINE Tile<T, STRIDE, FEATURE> from() const {
-    return {bytes};
+  INLINE Tile<T, STRIDE, FEATURE % QUAD> from() const {
+    return {bytes + FEATURE / QUAD * QUAD * sizeof(T)};
   }
 
   // Features c to c + 3, for c a multiple of QUAD. Those from `width` on are arbitrary.

@@ -4,6 +4,8 @@ The constants follow from NVIDIA's published limits and from register counts und
 has been tuned by timing.
 """
 
+from bisect import bisect_left
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
@@ -12,6 +14,7 @@ from autodispatch._ir.counts import count_operations
 from autodispatch._ir.liveness import lifetimes, pack
 from autodispatch._ir.problem import ITEMSIZE, Problem
 from autodispatch._ir.program import Block, Map, Matrix, Product, Program, Tile, walk
+from autodispatch._ir.routines import n_distinct_products
 from autodispatch._ir.sizes import ceil_div, round_up
 from autodispatch._routes.cuda.plan.rewrite import for_threads
 from autodispatch._routes.machine import Gpu
@@ -24,16 +27,18 @@ QUAD = 4
 FEW_ROWS = 4
 #: Shared memory begins with a float64 for each warp, and the panel of weights follows.
 PANEL_OFFSET = 8 * WARP
-_ALIGNMENT = 16
+ALIGNMENT = 16
 _BODY_THREADS, _FINISH_THREADS = 256, 1024
 #: The rows per block that are tried. Each is a kernel to compile, so they are few.
 _MANY_ROWS, _SOME_ROWS = 128, 32
+#: With fewer rows, a block would move more weights and gradients than it does by spilling tiles.
+_ROWS_WORTH_SPILLING = 16
 _BLOCKS_PER_MULTIPROCESSOR = 4
 #: A thread's share of a product, which leaves it under 128 registers: two blocks can be resident.
 _ACCUMULATOR_BYTES = 128
 _PANEL_BYTES, _PANEL_DEPTH = 8192, 64
 #: Beyond these, compiling takes too long, and a feature's index does not fit an int.
-_MOST_PRODUCTS, _WIDEST_OPERAND = 200, 1 << 30
+_MOST_SHAPES, _MOST_PRODUCTS, _WIDEST_OPERAND = 200, 2048, 1 << 30
 
 
 def power_of_two(n: int, least: int, most: int) -> int:
@@ -112,29 +117,38 @@ class ThreadBlock:
 
 @dataclass(frozen=True, eq=False)
 class Arrangement:
-    """Statements on a thread block, and where each tile starts in shared memory, in bytes."""
+    """Statements on a thread block, and where each tile starts, in bytes.
+
+    Offsets from `shared_bytes` on are spilled, to `spilled_bytes` of global memory for each block.
+    """
 
     block: Block
     thread_block: ThreadBlock
     offsets: dict[Tile, int]
     sizes: dict[Tile, int]
     shared_bytes: int
+    spilled_bytes: int
 
 
-def _arrange(block: Block, thread_block: ThreadBlock) -> Arrangement:
+def _arrange(
+    block: Block, thread_block: ThreadBlock, spilled: Collection[Tile] = ()
+) -> Arrangement:
     products = [each for each, _ in walk(block) if isinstance(each, Product)]
     panel = max(
         (thread_block.panel(p).size for p in products if thread_block.method(p) == "staged"),
         default=0,
     )
-    start = PANEL_OFFSET + round_up(panel * thread_block.itemsize, _ALIGNMENT)
+    start = PANEL_OFFSET + round_up(panel * thread_block.itemsize, ALIGNMENT)
     sizes = {
-        tile: round_up(thread_block.rows * row_stride(tile) * ITEMSIZE[tile.dtype], _ALIGNMENT)
+        tile: round_up(thread_block.rows * row_stride(tile) * ITEMSIZE[tile.dtype], ALIGNMENT)
         for tile in lifetimes(block)
     }
-    offsets, size = pack(block, sizes.__getitem__)
-    placed = {tile: start + offset for tile, offset in offsets.items()}
-    return Arrangement(block, thread_block, placed, sizes, start + size)
+    near, size = pack(block, lambda tile: 0 if tile in spilled else sizes[tile])
+    offsets, spilled_bytes = {tile: start + offset for tile, offset in near.items()}, 0
+    if spilled:
+        far, spilled_bytes = pack(block, lambda tile: sizes[tile] if tile in spilled else 0)
+        offsets |= {tile: start + size + far[tile] for tile in spilled}
+    return Arrangement(block, thread_block, offsets, sizes, start + size, spilled_bytes)
 
 
 @lru_cache(maxsize=1024)
@@ -142,6 +156,37 @@ def arrange_body(program: Program, rows: int) -> Arrangement:
     widest = max((tile.width for tile in lifetimes(program.body)), default=1)
     threads = power_of_two(rows * widest, WARP, _BODY_THREADS)
     return _arrange(program.body, ThreadBlock(rows, threads, ITEMSIZE[program.dtype]))
+
+
+@lru_cache(maxsize=512)
+def _arrange_spilling(program: Program, rows: int, shared_bytes: int) -> Arrangement:
+    """Spill the longest-lived tiles until the rest fit, or as many as may be spilled.
+
+    Those are what a backward pass keeps from the forward one, each used seldom for its time.
+    """
+    block, thread_block = program.body, arrange_body(program, rows).thread_block
+    spans = {tile: life.dies - life.born for tile, life in lifetimes(block).items()}
+    waiting = sorted((tile for tile in spans if spans[tile] > 1), key=lambda tile: -spans[tile])
+
+    def spilling(count: int) -> Arrangement:
+        return _arrange(block, thread_block, set(waiting[:count]))
+
+    counts = range(len(waiting))
+    return spilling(
+        bisect_left(counts, True, key=lambda n: spilling(n).shared_bytes <= shared_bytes)
+    )
+
+
+def _fitted(program: Program, rows: int, gpu: Gpu, room_to_spill: int) -> Arrangement:
+    """On the most rows that fit, up to `rows`, or else on one."""
+    while True:
+        body, budget = arrange_body(program, rows), _shared_budget(rows, gpu)
+        if body.shared_bytes > budget and rows <= _ROWS_WORTH_SPILLING:
+            spilling = _arrange_spilling(program, rows, budget)
+            body = spilling if spilling.spilled_bytes <= room_to_spill else body
+        if body.shared_bytes <= budget or rows == 1:
+            return body
+        rows //= 2
 
 
 @lru_cache(maxsize=512)
@@ -174,14 +219,10 @@ class Grid(NamedTuple):
 
 
 def grid_for(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Grid:
-    """The grid whose partial gradients fit in `scratch_bytes`, or raise `Declined`."""
+    """The grid whose partial gradients and spills fit in `scratch_bytes`, or raise `Declined`."""
     _refuse_huge(problem.task.program)
     program = for_threads(problem.task.program)
-    body = arrange_body(program, _rows_to_fill(problem, gpu))
-    while body.thread_block.rows > 1 and body.shared_bytes > _shared_budget(
-        body.thread_block.rows, gpu
-    ):
-        body = arrange_body(program, body.thread_block.rows // 2)
+    body = _fitted(program, _rows_to_fill(problem, gpu), gpu, scratch_bytes // problem.members)
     if (needed := max(body.shared_bytes, arrange_finish(program).shared_bytes)) > gpu.shared_bytes:
         raise Declined(
             f"one row needs {needed / 1024:.0f} KiB of shared memory, "
@@ -190,14 +231,20 @@ def grid_for(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Grid:
     n_tiles = ceil_div(problem.rows, body.thread_block.rows)
     resident = min(gpu.shared_bytes // body.shared_bytes, _BLOCKS_PER_MULTIPROCESSOR)
     n_blocks = min(n_tiles, resident * gpu.n_multiprocessors // problem.members)
-    if program.gradient is not None:
-        n_blocks = min(n_blocks, scratch_bytes // problem.n_bytes(program.gradient))
+    partial_bytes = 0 if program.gradient is None else problem.n_bytes(program.gradient)
+    if per_block := partial_bytes + problem.members * body.spilled_bytes:
+        n_blocks = min(n_blocks, scratch_bytes // per_block)
     return Grid(program, body, n_tiles, max(1, n_blocks))
 
 
+@lru_cache(maxsize=512)
 def _refuse_huge(program: Program) -> None:
     if (n_products := len(count_operations(program)[0].matrices)) > _MOST_PRODUCTS:
         raise Declined(f"{n_products} products are too many to compile; {_MOST_PRODUCTS} at most")
+    if n_products > _MOST_SHAPES and (n_shapes := n_distinct_products(program)) > _MOST_SHAPES:
+        raise Declined(
+            f"{n_shapes} shapes of product are too many to compile; {_MOST_SHAPES} at most"
+        )
     if (width := max(operand.width for operand in program.operands)) > _WIDEST_OPERAND:
         raise Declined(f"a vector of {width} numbers is too long for one block")
 

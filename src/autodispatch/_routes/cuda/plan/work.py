@@ -22,6 +22,7 @@ def fused_work(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Work:
     padded = sum(runs * _padded_size(each, thread_block) for each, runs in walk(program.body))
     weights = sum(runs * matrix.n_in * matrix.n_out for matrix, runs in body.matrices)
     partials = 0 if program.gradient is None else grid.n_blocks * problem.n_bytes(program.gradient)
+    spills = grid.n_tiles * members * grid.body.spilled_bytes
     launches = grid.has_body + grid.has_partials + grid.has_finish
     work = {
         "call": 1,
@@ -31,7 +32,7 @@ def fused_work(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Work:
         "weights": tiles * weights * itemsize / 4,
         "arithmetic": rows * (body.arithmetic + body.moved) + finishes * finish.arithmetic,
         "functions": rows * body.functions + finishes * finish.functions,
-        "bytes": steps * (members * problem.rows * body.moved * itemsize + 2 * partials),
+        "bytes": steps * (members * problem.rows * body.moved * itemsize + 2 * (partials + spills)),
     }
     if program.dtype == "float64":  # One GPU is half as fast in float64, and another 1/64.
         for term in ("multiply_adds", "functions"):

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodispatch._ir.problem import Problem
+from autodispatch._ir.sizes import round_up
 from autodispatch._routes.cuda.codegen import source
-from autodispatch._routes.cuda.plan.geometry import arrange_finish, grid_for
+from autodispatch._routes.cuda.plan.geometry import ALIGNMENT, arrange_finish, grid_for
 from autodispatch._routes.cuda.runtime import device, faults
 from autodispatch._routes.cuda.runtime.graphs import Graphs
 from autodispatch._routes.cuda.runtime.launching import load, structure
@@ -33,7 +34,7 @@ class Launcher(NamedTuple):
 
 
 class Kernels:
-    """A problem's kernels on one device, in their order. Scratch holds totals, then partials."""
+    """A problem's kernels on one device, in their order. Scratch holds totals, spills, partials."""
 
     def __init__(self, problem: Problem, number: int, scratch_bytes: int) -> None:
         try:
@@ -48,9 +49,10 @@ class Kernels:
             return Launcher(kernel, members * per_member, n_threads, shared_bytes)
 
         self.problem, self.n_blocks = problem, grid.n_blocks
-        self.partials_at = self.scratch_bytes = (
-            members * grid.n_blocks * len(program.totals) * _WORD
-        )
+        all_blocks = members * grid.n_blocks
+        self.spills_at = round_up(all_blocks * len(program.totals) * _WORD, ALIGNMENT)
+        self.partials_at = self.spills_at + all_blocks * grid.body.spilled_bytes
+        self.scratch_bytes = self.partials_at
         self.sequence: list[Launcher] = []
         if grid.has_body:
             threads, shared_bytes = grid.body.thread_block.threads, grid.body.shared_bytes
@@ -105,7 +107,7 @@ class FusedPlan:
                 frame = self._place_frame(station, transfer, addresses, iterations.start)
                 addresses = [frame.ptr]
             scratch = station.scratch(kernels.scratch_bytes).ptr if kernels.scratch_bytes else 0
-            addresses += [scratch + kernels.partials_at, scratch]
+            addresses += [scratch + kernels.partials_at, scratch, scratch + kernels.spills_at]
             self._run(station, kernels, transfer, addresses, iterations)
             transfer.complete()
 

@@ -59,6 +59,8 @@ def main(commit, *names):
                 f"by the best turns, {median:.3f} by the median pair",
                 flush=True,
             )
+        for connection in connections:
+            connection.send(None)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,9 @@ from jobs import ATOL, RTOL, Runner, flatten
 
 import autodispatch as ad
 
+# An ensemble's members are alike here, so that one answer checks every library.
+warnings.filterwarnings("ignore", "all members of this ensemble")
+
 
 def chain(job):
     net = ad.mlp(job.widths, job.activation, dtype=job.dtype)
@@ -31,10 +34,7 @@ def gradient(job, put=np.asarray, get=np.asarray):
 
 
 def training(job, put=np.asarray, get=np.asarray):
-    start = chain(job)
-    if job.members:
-        with warnings.catch_warnings(action="ignore"):  # They are alike so that peers can follow.
-            start = ad.Ensemble([start] * job.members)
+    start = ad.Ensemble([chain(job)] * job.members) if job.members else chain(job)
     x, y, loss = put(job.x), put(job.y), "cross_entropy" if job.classes else "mse"
 
     def run(shuffle=True):

@@ -3,7 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from operator import attrgetter
+from types import MappingProxyType
 from typing import NamedTuple
+
+import numpy as np
 
 from autodispatch._dispatch.cost.model import CostModel
 from autodispatch._errors import RouteError
@@ -25,22 +28,24 @@ class Resident:
     saved its readers, or would have.
     """
 
-    __slots__ = (
-        *("copies", "forgone", "forgone_writing", "host", "n_bytes", "uncontested", "watched"),
-        "worth",
-    )
+    # Every update makes a few of these, and most never open an account.
+    forgone = forgone_writing = 0.0
+    worth: Mapping[Place, float] = MappingProxyType({})
+    watched = False
+    host: Array | None = None
+    uncontested: Array | None = None
 
     def __init__(self, array: Array, previous: "Resident | None" = None) -> None:
-        place = places.place_of(array)
+        place = None if type(array) is np.ndarray else places.place_of(array)
         self.copies: dict[Place, Array] = {place: array}
-        self.n_bytes: int = array.nbytes
-        self.forgone = 0.0
-        self.forgone_writing: float = 0.0 if previous is None else previous.forgone_writing
-        self.worth: dict[Place, float] = {}
-        self.watched = False
-        is_hidden = place is not None or (previous is not None and previous.watched)
-        self.host: Array | None = None if is_hidden else array
-        self.uncontested = self.host
+        if previous is not None and previous.forgone_writing:
+            self.forgone_writing = previous.forgone_writing
+        if place is None and (previous is None or not previous.watched):
+            self.host = self.uncontested = array
+
+    @property
+    def n_bytes(self) -> int:
+        return int(next(iter(self.copies.values())).nbytes)
 
     @property
     def home(self) -> Place:
@@ -79,7 +84,8 @@ class Resident:
             self.forgone = choice.forgone
             # Later reads on the host go unseen, so one is taken to be worth a whole copy.
             saving = inf if choice.favoured is None and choice.saving else choice.saving
-            self.worth[choice.favoured] = self.worth.get(choice.favoured, 0.0) + saving
+            saved = self.worth.get(choice.favoured, 0.0) + saving
+            self.worth = {**self.worth, choice.favoured: saved}
             self.uncontested = None
 
 
@@ -143,6 +149,6 @@ def _toll(ledger: Resident, place: Place, model: CostModel) -> float:
     """What an update at `place` costs readers elsewhere, who fetch the new value or do without."""
     return sum(
         min(worth, model.copy_seconds("d2h" if reader is None else "h2d", ledger.n_bytes))
-        for reader, worth in list(ledger.worth.items())
+        for reader, worth in ledger.worth.items()
         if reader != place
     )

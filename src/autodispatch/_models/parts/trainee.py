@@ -1,7 +1,7 @@
 """The parts that one update changes together: those of a model, or those of a list."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from itertools import accumulate, chain, compress, repeat, starmap
 from operator import is_
 from typing import Any
@@ -13,16 +13,21 @@ from autodispatch._models.inputs import checks
 from autodispatch._models.parts.part import Part
 from autodispatch._routes.places import Array
 
+_RESIDENT, _ALWAYS = repeat("resident"), repeat(True)
+
 
 class _Writers:
     def __init__(self, parts: Sequence[Part]) -> None:
         self._writers = [part.writer for part in parts]
 
     def __enter__(self) -> None:
-        with ExitStack() as taken:
-            for writer in self._writers:
-                taken.enter_context(writer)
-            taken.pop_all()
+        for n_taken, writer in enumerate(self._writers):
+            try:
+                writer.__enter__()
+            except BaseException:
+                for taken in self._writers[:n_taken]:
+                    taken.__exit__()
+                raise
 
     def __exit__(self, *exception: object) -> None:
         for writer in self._writers:
@@ -85,7 +90,7 @@ class Trainee:
                 f"assign the flat layout that reading params gives"
             )
         with self.writer:
-            changes = [*zip(self.parts, repeat("resident"), self.with_params(values))]
+            changes = [*zip(self.parts, _RESIDENT, self.with_params(values))]
             any(starmap(setattr, [*changes, *zip(self.parts, repeat("diverged"), repeat(()))]))
 
     def succeed(
@@ -97,6 +102,6 @@ class Trainee:
         runs in the thread that holds the writer's lock. The iterators are lazy, so the checks and
         the changes are all one call into C, which neither a signal nor a thread can come between.
         """
-        changes = [*zip(self.parts, repeat("resident"), new), *also]
-        stands = chain(map(is_, map(resident_of, self.parts), old), repeat(True))
+        changes = [*zip(self.parts, _RESIDENT, new), *also]
+        stands = chain(map(is_, map(resident_of, self.parts), old), _ALWAYS)
         any(starmap(setattr, compress(changes, stands)))

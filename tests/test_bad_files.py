@@ -16,7 +16,8 @@ from onnx_graphs import around, assert_matches, build, convert
 from test_onnx_import import CHAINS
 
 import autodispatch as ad
-from autodispatch._interop import archive, limits
+from autodispatch._interop import limits
+from autodispatch._interop.files import archive
 
 SAVED = sorted((Path(__file__).parent / "fixtures" / "format-1").glob("*.safetensors"))
 ODD_VALUES = [None, True, -1, 0, 3, 2**31, 2**63, 10**400, 1.5, float("nan"), float("inf")]
@@ -59,7 +60,7 @@ def test_a_damaged_file_is_refused_or_reads_as_it_was(path):
     rng = random.Random(0)
     assert len(SAVED) == 3
     for original in SAVED:
-        content, (text, tensors) = original.read_bytes(), archive.read(original)
+        content, read = original.read_bytes(), archive.read(original)
         for length in [*range(12), *range(12, len(content), 41), len(content) - 1]:
             path.write_bytes(content[:length])
             with pytest.raises(ValueError, match=r"suspect.*truncated"):
@@ -68,7 +69,7 @@ def test_a_damaged_file_is_refused_or_reads_as_it_was(path):
             path.write_bytes(damage(content, rng))
             with suppress(ValueError):
                 ad.load(path)
-                np.testing.assert_equal(archive.read(path), (text, tensors))
+                np.testing.assert_equal(archive.read(path), read)
 
 
 def places(tree):
@@ -82,7 +83,7 @@ def test_a_wrong_file_with_a_right_checksum_is_refused_or_works(path, monkeypatc
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     rng, n_loaded = random.Random(0), 0
     for original in SAVED * 150:
-        text, tensors = archive.read(original)
+        version, text, tensors = archive.read(original)
         description, name = json.loads(text), rng.choice(sorted(tensors))
         parent, key = rng.choice(list(places(description)))
         match rng.randrange(8):
@@ -97,7 +98,7 @@ def test_a_wrong_file_with_a_right_checksum_is_refused_or_works(path, monkeypatc
                 )
             case _:
                 parent[key] = rng.choice(ODD_VALUES)
-        archive.write(path, json.dumps(description), tensors)
+        archive.write(path, version, json.dumps(description), tensors)
         try:
             model = ad.load(path)
         except ValueError as error:
@@ -116,8 +117,8 @@ def test_foreign_and_newer_files(path):
         refused(ad.load, path, "not a safetensors file")
     safetensors.numpy.save_file({"weight": np.ones(3)}, path, {"format": "pt"})
     refused(ad.load, path, "autodispatch did not write")
-    safetensors.numpy.save_file({}, path, {"format": "autodispatch", "format_version": "2"})
-    refused(ad.load, path, "version '2'.*upgrade")
+    safetensors.numpy.save_file({}, path, {"format": "autodispatch", "format_version": "3"})
+    refused(ad.load, path, "version '3'.*upgrade")
     refused(ad.from_onnx, path, "not an ONNX file")
     path.write_bytes(b"")
     refused(ad.from_onnx, path, "not an ONNX file")
@@ -139,7 +140,7 @@ def test_what_is_not_a_small_regular_file(name, path):
 def test_claims_past_the_limits(path):
     path.write_bytes((2**40).to_bytes(8, "little") + b"{}")
     refused(ad.load, path, "header, and the limit is")
-    text, tensors = archive.read(SAVED[0])
+    version, text, tensors = archive.read(SAVED[0])
     description = json.loads(text)
     wide = {**description["layers"][1], "n_in": 10**6, "n_out": 10**6}
     for change, cause in [
@@ -147,7 +148,7 @@ def test_claims_past_the_limits(path):
         ({"ensemble": {"members": 10**9, "diverged": []}}, "the limit is"),
         ({"layers": [{"type": "Scale"}, wide]}, "shapes"),
     ]:
-        archive.write(path, json.dumps(description | change), tensors)
+        archive.write(path, version, json.dumps(description | change), tensors)
         refused(ad.load, path, cause)
 
 

@@ -17,7 +17,7 @@ from torch import nn
 
 import autodispatch as ad
 import autodispatch.sklearn
-from autodispatch._interop import archive
+from autodispatch._interop.files import archive
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -178,9 +178,9 @@ def test_a_file_keeps_the_columns(n_members, tmp_path):
 )
 def test_a_wrong_optional_key_is_refused(key, value, tmp_path):
     ad.Chain(ad.Scale(2, 1), ad.Dense(2, 1)).save(path := tmp_path / "net")
-    text, tensors = archive.read(path)
+    version, text, tensors = archive.read(path)
     description = json.loads(text)
     (description if key == "columns" else description["layers"][0])[key] = value
-    archive.write(path, json.dumps(description), tensors)
-    with pytest.raises(ValueError, match=f"net: .*{key.replace('_', ' ')}"):
+    archive.write(path, version, json.dumps(description), tensors)
+    with pytest.raises(ValueError, match=f"net: .*{key}"):
         ad.load(path)

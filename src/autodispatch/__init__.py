@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from autodispatch._dispatch.cost.measurement import Measurement
     from autodispatch._dispatch.cost.model import CostModel
     from autodispatch._dispatch.profile.document import Profile
-    from autodispatch._interop.files import load, load_optimizer
+    from autodispatch._interop.files.contents import load, load_optimizer, save
     from autodispatch._interop.onnx_import import from_onnx
     from autodispatch._interop.sklearn_import import from_sklearn
     from autodispatch._interop.torch_import import from_torch
@@ -56,8 +56,9 @@ _LAZY = {
     "CostModel": "_dispatch.cost.model",
     "Measurement": "_dispatch.cost.measurement",
     "Profile": "_dispatch.profile.document",
-    "load": "_interop.files",
-    "load_optimizer": "_interop.files",
+    "load": "_interop.files.contents",
+    "load_optimizer": "_interop.files.contents",
+    "save": "_interop.files.contents",
     "from_onnx": "_interop.onnx_import",
     "from_sklearn": "_interop.sklearn_import",
     "from_torch": "_interop.torch_import",
@@ -107,6 +108,7 @@ __all__ = [
     "normal",
     "relu",
     "routes",
+    "save",
     "set_threads",
     "set_workspace",
     "sigmoid",

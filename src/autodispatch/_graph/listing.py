@@ -1,6 +1,7 @@
 """A graph as a flat list of plain data: for pickles and files, to print, and to digest."""
 
 import hashlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from autodispatch._ir.expr import FLAG, INDEX
 
 #: "nodes" has [op, arguments by their place, attributes, dtype, width] for each, in order.
 Listing = dict[str, Any]
+#: Sees a node's op, arguments and stated width before it is built, and may refuse it.
+Admit = Callable[[str, Sequence[Node], int], None]
 _MOST_LINES_SHOWN = 200
 
 
@@ -30,7 +33,7 @@ def listing_of(graph: Graph) -> Listing:
     }
 
 
-def graph_of(listing: Listing) -> Graph:
+def graph_of(listing: Listing, admit: Admit = lambda op, args, width: None) -> Graph:
     """Every node is built by its primitive's own function, and so is checked as if traced."""
     ports = tuple(Port(tuple(shape), dtype) for shape, dtype in listing["arguments"])
     parts = tuple(Footprint(*part[:3], tuple(map(tuple, part[3]))) for part in listing["parts"])  # type: ignore[call-arg]
@@ -38,7 +41,8 @@ def graph_of(listing: Listing) -> Graph:
     for op, places, attrs, dtype, width in listing["nodes"]:
         require(all(0 <= place < len(built) for place in places), "arguments come before their use")
         if places:
-            node = build(op, [built[place] for place in places], attrs)
+            admit(op, args := [built[place] for place in places], width)
+            node = build(op, args, attrs)
         else:
             node = _leaf(op, attrs, dtype, width, ports, parts)
         require((node.dtype, node.width) == (dtype, width), "a node has its stated dtype and width")
@@ -66,11 +70,14 @@ def _leaf(
             is_inside = offset + width <= (part.n_weights if fixed else part.n_params)
             require(0 <= member < part.n_members and is_inside, "weights lie within their part")
             return nodes.weights(number, start, width, fixed)
-        case "draw", ["normal" | "uniform" as distribution, int(place)] if 0 <= place < 1 << 31:
+        case "draw", ["normal" | "uniform" as distribution, int(place)] if place >= 0:
+            require(place + width < 1 << 31, "a row has under 2^31 draws")
             return nodes.draw(distribution, place, width)
         case "literal", [str(text)]:
             value = float.fromhex(text)
             require(dtype in FLOATS or abs(value) < 2.0**63, "an integer is finite")
+            require(dtype in FLOATS or value.is_integer(), "an integer is whole")
+            require(dtype != FLAG or value in (0, 1), "a flag is 0 or 1")
             return nodes.literal(value, dtype)
         case "constant", [bytes(data)] if len(data) == 8 * width:
             return nodes.constant(

@@ -7,6 +7,14 @@ from collections.abc import Iterable
 
 MAX_FILE_BYTES = 2**30
 MAX_HEADER_BYTES = 2**24
+#: A saved file's limits are on all that it holds together.
+MAX_OBJECTS = 2**12
+MAX_GRAPH_NODES = 2**17
+#: The arguments of nodes.
+MAX_GRAPH_LINKS = 2**19
+#: The arguments of graphs, and likewise their results.
+MAX_PORTS = 2**14
+MAX_AXES = 16
 MAX_LAYERS = 2**12
 #: An ensemble's members times the layers of each.
 MAX_MEMBER_LAYERS = 2**20

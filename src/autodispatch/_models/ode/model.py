@@ -207,7 +207,7 @@ class NeuralODE:
 
     def save(self, path: str | os.PathLike[str], optimizer: Optimizer | None = None) -> None:
         """Write the chain and these settings, and any optimizer's state, to a safetensors file."""
-        from autodispatch._interop.files import save_model
+        from autodispatch._interop.files.contents import save_model
 
         save_model(self, path, optimizer)
 

@@ -34,7 +34,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str], optimizer: Any = None) -> None:
         """Write the model, and an optimizer's state if given, to a safetensors file."""
-        from autodispatch._interop.files import save_model
+        from autodispatch._interop.files.contents import save_model
 
         save_model(self, path, optimizer)
 

@@ -42,6 +42,12 @@ class OptimizerState(Holder):
     def steps(self) -> Array:
         return self.clock[:, STEPS]
 
+    def fits(self, rule: Rule, trainee: Trainee) -> bool:
+        """One from a file that lacks its parts could not be checked against them there."""
+        moments, wanted = self.resident.on(None), moments_shape(rule, trainee)
+        found = moments.shape, moments.dtype, len(self.clock)
+        return bool(found == (wanted, trainee.dtype, trainee.n_slots))
+
 
 def moments_shape(rule: Rule, trainee: Trainee) -> tuple[int, int]:
     """A row for each member of one part, whatever trains it. Several parts share one row."""
@@ -86,6 +92,8 @@ class Updater:
                 f"this optimizer holds state for {state.serves}, not {trainee.signature}; "
                 f"make a new one for this model"
             )
+        if not state.tokens and not state.fits(self.rule, trainee):
+            raise ValueError("this optimizer's state is damaged; restore its file from a copy")
         return state
 
     def settings(self, trainee: Trainee) -> Array:

@@ -13,18 +13,18 @@ from autodispatch._interop.limits import FilePath, quoted
 from autodispatch._routes.places import Array
 from autodispatch._storage import write_atomically
 
-FORMAT, VERSION = "autodispatch", 1
+FORMAT, VERSIONS = "autodispatch", ("1", "2")
 _LENGTH_BYTES = 8
 _DTYPES = ("F32", "F64", "I64")
 
 Tensors = dict[str, Array]
 
 
-def write(path: FilePath, description: str, tensors: Tensors) -> None:
+def write(path: FilePath, version: int, description: str, tensors: Tensors) -> None:
     tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     metadata = {
         "format": FORMAT,
-        "format_version": str(VERSION),
+        "format_version": str(version),
         "model": description,
         "sha256": _checksum(description, tensors),
     }
@@ -34,8 +34,8 @@ def write(path: FilePath, description: str, tensors: Tensors) -> None:
     write_atomically(path, content)
 
 
-def read(path: FilePath) -> tuple[str, Tensors]:
-    """The description and the tensors that `write` was given."""
+def read(path: FilePath) -> tuple[int, str, Tensors]:
+    """The version, the description and the tensors that `write` was given."""
     content = limits.read_bounded(path)
     header = _header(content)
     metadata = header.pop("__metadata__", None)
@@ -44,10 +44,10 @@ def read(path: FilePath) -> tuple[str, Tensors]:
             "it is a safetensors file that autodispatch did not write; "
             "load it with its own library, then use from_torch or from_onnx"
         )
-    if (version := metadata.get("format_version")) != str(VERSION):
+    if (version := metadata.get("format_version")) not in VERSIONS:
         raise ValueError(
-            f"it has format version {quoted(version)} and this release reads {VERSION}; "
-            f"upgrade autodispatch to read a newer file"
+            f"it has format version {quoted(version)} and this release reads "
+            f"{' and '.join(VERSIONS)}; upgrade autodispatch to read a newer file"
         )
     try:
         if not all(isinstance(e, dict) and e.get("dtype") in _DTYPES for e in header.values()):
@@ -57,7 +57,7 @@ def read(path: FilePath) -> tuple[str, Tensors]:
             raise ValueError("its checksum does not match")
     except (safetensors.SafetensorError, ValueError) as error:
         raise ValueError(f"it is truncated or damaged ({error}); restore it from a copy") from None
-    return description, tensors
+    return int(version), description, tensors
 
 
 def _header(content: bytes) -> dict[str, Any]:

@@ -13,8 +13,6 @@ from autodispatch._models.inputs import checks
 from autodispatch._models.parts.part import Part
 from autodispatch._routes.places import Array
 
-_RESIDENT, _ALWAYS = repeat("resident"), repeat(True)
-
 
 class _Writers:
     def __init__(self, parts: Sequence[Part]) -> None:
@@ -90,7 +88,7 @@ class Trainee:
                 f"assign the flat layout that reading params gives"
             )
         with self.writer:
-            changes = [*zip(self.parts, _RESIDENT, self.with_params(values))]
+            changes = [*zip(self.parts, repeat("resident"), self.with_params(values))]
             any(starmap(setattr, [*changes, *zip(self.parts, repeat("diverged"), repeat(()))]))
 
     def succeed(
@@ -102,6 +100,6 @@ class Trainee:
         runs in the thread that holds the writer's lock. The iterators are lazy, so the checks and
         the changes are all one call into C, which neither a signal nor a thread can come between.
         """
-        changes = [*zip(self.parts, _RESIDENT, new), *also]
-        stands = chain(map(is_, map(resident_of, self.parts), old), _ALWAYS)
+        changes = [*zip(self.parts, repeat("resident"), new), *also]
+        stands = chain(map(is_, map(resident_of, self.parts), old), repeat(True))
         any(starmap(setattr, compress(changes, stands)))

@@ -41,7 +41,9 @@ class Agent:
         for step in reversed(range(LENGTH - 1)):
             advantage[:, step] += DISCOUNT * TRACE_DECAY * advantage[:, step + 1]
         standardised = (advantage - advantage.mean()) / advantage.std()
-        loss = self.loss.mean(obs[:, :-1], action, log_prob, standardised, advantage + value[:, :-1])
+        loss = self.loss.mean(
+            obs[:, :-1], action, log_prob, standardised, advantage + value[:, :-1]
+        )
         loss.fit(self.loss, optimizer=self.optimizer, epochs=10, batch_size=64, seed=self.seed)
 
 

@@ -6,8 +6,6 @@ from typing import Any
 from autodispatch._dispatch.decision import Decision
 from autodispatch._dispatch.explanation import decide, working_routes
 from autodispatch._dispatch.profile.document import Profile
-from autodispatch._graph.cotangents import reached_parts
-from autodispatch._graph.node import REAL
 from autodispatch._ir.counts import layers_of
 from autodispatch._ir.problem import Problem
 from autodispatch._models.function.function import Function
@@ -16,12 +14,8 @@ from autodispatch._models.nn.network import Network
 from autodispatch._models.parts.body import body_of
 from autodispatch._models.parts.model import Model, trainee_of
 from autodispatch._models.parts.net import net_of
-from autodispatch._programs.catalogue import OPS, standard_problem
-from autodispatch._programs.criterion import Criterion, Gradient, Term
-from autodispatch._programs.losses import LOSSES, supervised
+from autodispatch._programs.catalogue import OPS, function_task, standard_problem
 from autodispatch._programs.structure import Structure
-from autodispatch._programs.tasks import Forward, Jacobian, Vjp
-from autodispatch._programs.training import Step
 from autodispatch._routes.protocol import Device
 
 
@@ -33,7 +27,7 @@ def routes() -> list[str]:
 def structure_like(model: Any, taker: str) -> Structure:
     """That of a model's chain. For a function, the nearest `mlp`'s."""
     if isinstance(model, Function):
-        program = _function_problem(model, "forward", 1).task.program
+        program = function_task("forward", body_of(model).graph).program
         layers = layers_of(program) or [(1, 1)]
         return Structure.mlp([layers[0][0], *(n_out for _, n_out in layers)], "relu", program.dtype)
     return net_of(_weighted(model, taker)).structure
@@ -49,33 +43,6 @@ def _weighted(model: Any, taker: str) -> Model:
     return found
 
 
-def _function_problem(function: Function, op: str, rows: int) -> Problem:
-    """ "grad" and "step" are of its mean, by all that is reached, or else of a squared error."""
-    graph = body_of(function).graph
-    if op == "forward":
-        return Problem(Forward(graph), rows)
-    result, floats = (
-        graph.results[0].node,
-        [i for i, x in enumerate(graph.inputs) if x.dtype == REAL],
-    )
-    wrt = tuple(sorted(reached_parts(graph)))
-    needs = wrt if op in ("grad", "step") else floats if op == "jacobian" else op == "vjp"
-    if (
-        len(graph.results) > 1
-        or result.dtype != REAL
-        or not needs
-        or (result.width > 1 and op in ("grad", "step") and len(graph.arguments) != 1)
-    ):
-        raise ValueError(f"{function!r} has no op {op!r}; explain its 'forward'")
-    if op in ("jacobian", "vjp"):
-        return Problem(
-            Jacobian(graph, floats[0]) if op == "jacobian" else Vjp(graph, tuple(floats)), rows
-        )
-    loss = graph if result.width == 1 else supervised(graph, LOSSES["mse"])
-    term = Term(loss, tuple(range(len(graph.parts))), result.width, 0 if graph.arguments else None)
-    return Problem((Gradient if op == "grad" else Step)(Criterion((term,), graph.parts, wrt)), rows)
-
-
 def explain(
     model: Any,
     batch: int,
@@ -88,6 +55,7 @@ def explain(
 
     Nothing is compiled or timed. Given a `profile`, or its path, the answer is for that machine,
     with the weights already in place. A NeuralODE's "forward" is its solve, which is "ode".
+    A function's "grad" and "step" are those of its `mean`, by all the parts that it reaches.
     """
     network = _weighted(model, "explain")
     checks.one_of(data_on, "data_on", ("cpu", "gpu"))
@@ -98,7 +66,7 @@ def explain(
         raise TypeError(f"profile is {profile!r}; pass a Profile, the path of one, or None")
     trainee = trainee_of(network)
     if isinstance(model, Function):
-        problem = _function_problem(model, op, rows)
+        problem = Problem(function_task(op, body_of(model).graph), rows)
     elif model is network:
         problem = standard_problem(op, net_of(model).structure, rows, trainee.n_slots)
     elif op in ("forward", "ode"):

@@ -2,6 +2,9 @@
 
 from functools import lru_cache
 
+from autodispatch._graph.cotangents import reached_parts
+from autodispatch._graph.graph import Graph
+from autodispatch._graph.node import REAL
 from autodispatch._ir.problem import Problem, Task
 from autodispatch._programs.chains import chain_graph
 from autodispatch._programs.criterion import Criterion, Gradient, Term
@@ -44,3 +47,34 @@ def standard_problem(
     if op not in OPS:
         raise ValueError(f"unknown op {op!r}; choose from {', '.join(OPS)}")
     return Problem(_standard_task(op, structure), rows, members, steps)
+
+
+def function_task(op: str, graph: Graph) -> Task:
+    """`op` on a function, by its first float argument or by all that it has."""
+    if op == "forward":
+        return Forward(graph)
+    if op == "ode":
+        raise ValueError("a function has no op 'ode'; make a NeuralODE of it, and pass that")
+    if len(graph.results) > 1 or graph.results[0].node.dtype != REAL:
+        raise ValueError(f"op {op!r} needs a function with one result, of floats; return just that")
+    if op in ("grad", "step"):
+        return (Gradient if op == "grad" else Step)(_function_criterion(graph))
+    floats = tuple(i for i, port in enumerate(graph.arguments) if port.dtype == REAL)
+    if op == "vjp":
+        return Vjp(graph, floats)
+    if not floats:
+        raise ValueError("op 'jacobian' needs a function with an argument of floats; give it one")
+    return Jacobian(graph, floats[0])
+
+
+def _function_criterion(graph: Graph) -> Criterion:
+    """The mean of a number, or else the squared error of a vector, by all that it reaches."""
+    if not (wrt := tuple(sorted(reached_parts(graph)))):
+        raise ValueError("the gradient reaches no part; use a network or a Parameter in the body")
+    if (width := graph.results[0].node.width) > 1 and len(graph.arguments) != 1:
+        raise ValueError(
+            "the function gives no single number to minimise; return one, as np.sum does"
+        )
+    loss = graph if width == 1 else supervised(graph, LOSSES["mse"])
+    term = Term(loss, tuple(range(len(graph.parts))), width, 0 if graph.arguments else None)
+    return Criterion((term,), graph.parts, wrt)

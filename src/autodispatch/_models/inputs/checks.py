@@ -150,7 +150,13 @@ def one_of(value: Any, name: str, choices: Iterable[str]) -> str:
     return sys.intern(str(value))  # The native entry knows a name by its identity.
 
 
-def finite(array: Array, name: str, row_axes: slice, ignored: Array | None = None) -> None:
+def finite(
+    array: Array,
+    name: str,
+    row_axes: slice,
+    ignored: Array | None = None,
+    or_else: str = "give a missing target weight 0",
+) -> None:
     """Refuse an array with a value that is not finite, naming its place along `row_axes`."""
     good = np.isfinite(array) if ignored is None else np.isfinite(array) | ignored
     if not good.all():
@@ -158,7 +164,7 @@ def finite(array: Array, name: str, row_axes: slice, ignored: Array | None = Non
         row = where[row_axes] or (0,)
         raise ValueError(
             f"{name} has a NaN or infinite value in row {row[0] if len(row) == 1 else row}; "
-            f"drop or fill that row, or give a missing target weight 0"
+            f"drop or fill that row, or {or_else}"
         )
 
 

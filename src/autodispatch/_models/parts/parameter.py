@@ -88,7 +88,11 @@ class Parameter(Model, NDArrayOperatorsMixin):
 
     def blend(self, source: Self, tau: float) -> None:
         """Move the value a fraction `tau` of the way to `source`'s."""
-        if not isinstance(source, Parameter) or source._values.signature != self._values.signature:
+        if not isinstance(source, Parameter):
+            raise TypeError(f"source is {source!r}; pass a Parameter of this one's shape")
+        if source.dtype != self.dtype and not (self._values.has_dtype and source._values.has_dtype):
+            source = Parameter(source.value, self.dtype)
+        if source._values.signature != self._values.signature:
             raise ValueError(f"cannot blend {source!r} into {self!r}; shapes and dtypes must match")
         blend(self._trainee, source._trainee, tau)
 
@@ -107,7 +111,8 @@ class Parameter(Model, NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         value = self._values.resident.on(None).reshape(self.shape)
-        return f"Parameter({np.array2string(value, separator=', ', threshold=12)}, {self.dtype})"
+        words = np.array2string(value, separator=", ", threshold=12).split()
+        return f"Parameter({' '.join(words)}, {self.dtype})"
 
     def _traced(self) -> Traced:
         number = self._values.position_in_trace()
@@ -136,6 +141,11 @@ class Parameter(Model, NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Any:
         return _plain(self)[key]
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError(
+            "a Parameter changes as a whole; change a copy of its value, and assign that"
+        )
+
     def __iter__(self) -> Any:
         return iter(_plain(self))
 
@@ -145,10 +155,21 @@ class Parameter(Model, NDArrayOperatorsMixin):
     def __float__(self) -> float:
         return float(_plain(self))
 
+    def __int__(self) -> int:
+        return int(_plain(self))
+
+    def __round__(self, n_digits: int | None = None) -> float:
+        return round(float(self), n_digits)
+
     def __bool__(self) -> bool:
         return bool(_plain(self))
 
     def __format__(self, spec: str) -> str:
         return format(self.value, spec) if spec else repr(self)
+
+    def __eq__(self, other: object) -> Any:
+        """A network is no array, and `in` has to get past those in a list of parts."""
+        is_network = isinstance(other, Model) and not isinstance(other, Parameter)
+        return False if is_network else super().__eq__(other)
 
     __hash__ = object.__hash__

@@ -62,17 +62,25 @@ class Layout:
     @staticmethod
     @lru_cache(maxsize=1024)
     def of(
-        rows: Rows, wanted: Port, takes_labels: bool, y: Shape, weight: Shape | None
+        rows: Rows,
+        wanted: Port,
+        takes_labels: bool,
+        y: Shape,
+        weight: Shape | None,
+        is_own: bool = False,
     ) -> "Layout":
+        """The `wanted` target is like the output, unless the loss `is_own` and so says itself."""
         lead = (*rows.members, *rows.shape)
         full = (*lead, *wanted.shape)
         is_one_a_row = y in (lead, (*lead, 1)) and wanted.width == 1
         if y != full and not is_one_a_row and not (y == lead and takes_labels):
             remedy = f"{full}" + f", or {lead} for labels" * takes_labels
-            raise ValueError(
-                f"y has shape {y} but the chain's output for x has shape {full}; "
-                f"give y the shape {remedy}"
+            reason = (
+                f"the loss takes a target of shape {wanted.shape} for each row of x"
+                if is_own
+                else f"the chain's output for x has shape {full}"
             )
+            raise ValueError(f"y has shape {y} but {reason}; give y the shape {remedy}")
         if weight is not None:
             weight = weight_axes(weight, y, lead)
             slots, across = weight[: len(rows.members)], weight[len(rows.members) : -1]

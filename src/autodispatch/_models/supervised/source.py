@@ -117,7 +117,7 @@ class Supervised(Source):
         if isinstance(loss, str):
             return Layout.of(rows, Port((self.n_out,)), self.is_categorical(loss), y.shape, given)
         self._check_own(loss.graph)
-        layout = Layout.of(rows, loss.graph.arguments[1], False, y.shape, given)
+        layout = Layout.of(rows, loss.graph.arguments[1], False, y.shape, given, is_own=True)
         if layout.weight is not None and layout.weight[-1] != 1:
             raise ValueError(
                 f"weight has shape {given}, but a loss of your own gives one number a row; give "
@@ -194,7 +194,12 @@ class Supervised(Source):
         _, x, y, weight, loss, *_ = arguments
         name = loss if isinstance(loss, str) else ""
         targets.refuse_one_class(name, self.n_out)
-        self.layout(*arguments[:5]).refuse_bad_data(x, y, weight, name, self._n_classes(loss), what)
+        layout = self.layout(*arguments[:5])
+        try:
+            layout.refuse_bad_data(x, y, weight, name, self._n_classes(loss), what)
+        except ValueError:
+            if name or not self.has_finite_value(arguments):
+                raise
 
     def doubt_targets(self, arguments: tuple[Any, ...]) -> None:
         """Warn of targets that a fit can learn from, but that look like a mistake."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodispatch._dispatch.compiled import Argument, Binding, Compiled, New
+from autodispatch._dispatch.settings import untraced
 from autodispatch._graph.graph import Shape
 from autodispatch._ir.problem import Problem
 from autodispatch._models.parts.trainee import Trainee
@@ -77,6 +78,11 @@ class Source(ABC):
     @abstractmethod
     def refuse_bad_data(self, arguments: tuple[Any, ...], what: str = "") -> None:
         """Refuse converted data that a fit cannot learn from."""
+
+    def has_finite_value(self, arguments: tuple[Any, ...]) -> bool:
+        """It may, though the data have a NaN: a loss of the caller's own can drop that."""
+        with untraced():
+            return bool(np.isfinite(self.value.call(*arguments)).all())
 
     @cached_property
     def value(self) -> Compiled:

@@ -1,4 +1,4 @@
-"""Train a classifier on scikit-learn's digits, then watch its route change with the batch."""
+"""Train a classifier on digits, calibrate it with a function, and watch its route change."""
 
 import timeit
 
@@ -16,6 +16,20 @@ with ad.trace() as calls:
 accuracy = np.mean(net(x_test).argmax(axis=1) == y_test)
 print(f"Fitted on {calls[0].route}: loss {history.loss[0]:.3f} -> {history.loss[-1]:.3f}")
 print(f"Held-out accuracy {accuracy:.1%}\n")
+
+temperature = ad.Parameter(1.0)
+
+
+@ad.function(image=64, label=int)
+def surprise(image, label):
+    return -ad.log_softmax(net(image) / temperature)[label]
+
+
+objective = surprise.mean(x_test, y_test)
+before = objective.value()
+objective.fit(wrt=temperature, optimizer=ad.Adam(0.02))
+print(f"{surprise!r}, fitted to the held-out rows")
+print(f"At temperature {temperature:.2f} it falls from {before:.3f} to {objective.value():.3f}\n")
 
 print(f"{'rows':>9}  {'route':<14}{'predicted':>14}{'measured':>14}")
 for rows in 10 ** np.arange(7):

@@ -36,11 +36,27 @@ def figure(label, output):
 def test_demo(run):
     output = run("demo.py")
     assert figure("accuracy", output) >= 96
+    assert figure("falls from", output) > figure(" to", output) > 0
     assert len(re.findall(r"(numba|numpy).* us .* us", output)) == 7 and "1,000,000" in output
 
 
 def test_the_dqn_balances_the_pole(run):
     assert figure("final score", run("cartpole_dqn.py")) > 150  # At random it lasts 22 steps.
+
+
+def test_sac_learns_to_swing_the_pendulum_up(run):
+    # At random it scores about -1,200, and at best about -150.
+    assert figure("greedy return", run("pendulum_sac.py", "--steps", "6000")) > -500
+
+
+def test_ppo_learns_to_swing_the_pendulum_up(run):
+    assert figure("greedy return", run("pendulum_ppo.py", "--rounds", "25")) > -800
+
+
+def test_the_gaussian_ensemble_stops_early_and_finds_the_noise(run):
+    output = run("gaussian_ensemble.py")
+    assert figure("stopped after", output) < 1000 and figure("error in the noise", output) < 0.2
+    assert 0.93 < figure("coverage", output) < 0.98
 
 
 def test_the_error_bars_cover_the_held_out_rows(run):

@@ -239,6 +239,14 @@ def test_an_ensemble_on_a_dask_cluster(client):
         assert set(client.run(lambda: environment.current().machine.threads).values()) == {1}
 
 
+def test_a_loss_of_ones_own_on_a_dask_cluster(client):
+    noise = ad.Parameter([0.5, 2], "float64")
+    options = {"loss": lambda output, target: np.sum(np.log1p(((output - target) / noise) ** 2))}
+    options |= {"per_member": True, "batch_size": 16, "validation": (X[0], Y[0]), "patience": 2}
+    with joblib.parallel_config(backend="dask"), ad.use("numpy"):
+        assert_same_course(lambda: ad.Adam(RATES), [(X, Y, options)], n_jobs=-1)
+
+
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_dask_workers_route_by_their_own_profile_in_a_fit_and_a_grid_search(client, tmp_path):
     made_up = tuple(

@@ -49,6 +49,10 @@ def test_launches_copies_and_memory():
     assert_passes(["--devices", "2"], CHECKS / "check_counts.py", CUPY_TF32="1")
 
 
+def test_functions_on_gpu_arrays_and_their_launches():
+    assert_passes([], CHECKS / "check_functions.py")
+
+
 def test_faults_and_residency():
     assert_passes([], CHECKS / "check_faults.py", CHECKS / "check_residency.py")
 

@@ -281,7 +281,6 @@ REFUSALS = [
     (lambda net: ad.Chain(ad.Dense(3, 4), ad.Dense(5, 1)), ValueError, "gives 4 .* takes 5"),
     (lambda net: ad.Chain([ad.Dense(3, 4)]), TypeError, "separate arguments"),
     (lambda net: ad.Chain(ad.Scale([1, 2], 0), ad.Dense(3, 4)), ValueError, "meets 3 features"),
-    (lambda net: ad.Chain(ad.Scale(1, 0), ad.Scale(1, 0), *net.layers), ValueError, "first or"),
     (lambda net: ad.Penalty(l2=-1), ValueError, "l2 must be finite and at least 0"),
     (lambda net: ad.Ensemble([net, ad.mlp([3, 4])]), ValueError, "chain 1 is"),
     (lambda net: ad.Ensemble([net] * 2)(X, per_member=True), ValueError, "axis of 2 members"),

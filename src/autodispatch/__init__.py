@@ -28,10 +28,19 @@ from autodispatch._graph.tracing.functions import (
 from autodispatch._graph.tracing.gradient import grad
 from autodispatch._models.ensemble.ensemble import Ensemble
 from autodispatch._models.explain import explain, routes
+from autodispatch._models.function.cells import GRU, LSTM
 from autodispatch._models.function.function import Function, function
 from autodispatch._models.function.objective import Objective
 from autodispatch._models.nn.chain import Chain, mlp
-from autodispatch._models.parts.layers import ELU, Dense, LeakyReLU, Scale
+from autodispatch._models.parts.layers import (
+    ELU,
+    Clip,
+    Dense,
+    LayerNorm,
+    LeakyReLU,
+    Residual,
+    Scale,
+)
 from autodispatch._models.parts.parameter import Parameter
 from autodispatch._models.train.lbfgs import LBFGS
 from autodispatch._models.train.monitor import History
@@ -67,11 +76,14 @@ _LAZY = {
 __version__ = "0.2.0"
 __all__ = [
     "ELU",
+    "GRU",
     "LBFGS",
+    "LSTM",
     "SGD",
     "Adam",
     "AdamW",
     "Chain",
+    "Clip",
     "CostModel",
     "Decision",
     "Dense",
@@ -80,6 +92,7 @@ __all__ = [
     "Ensemble",
     "Function",
     "History",
+    "LayerNorm",
     "LeakyReLU",
     "Measurement",
     "NeuralODE",
@@ -87,6 +100,7 @@ __all__ = [
     "Parameter",
     "Penalty",
     "Profile",
+    "Residual",
     "RouteError",
     "Scale",
     "SolverError",

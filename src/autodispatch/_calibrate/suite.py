@@ -81,7 +81,8 @@ def user_cases(structures: Sequence[Structure]) -> list[Scenario]:
     cases = []
     for op in ("forward", "grad", "step"):
         for structure in structures:
-            hidden = [layer.activation for layer in structure.layers[:-1]]
+            names = (each.layer.activation for each in structure.weighted[:-1])
+            hidden = [name if isinstance(name, str) else "tanh" for name in names]
             activation = max(hidden, key=hidden.count, default="identity")
             cases.append(Scenario(op, structure.widths, 1, structure.dtype, activation))
     return list(dict.fromkeys(cases))

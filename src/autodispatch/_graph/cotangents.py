@@ -134,6 +134,7 @@ def _transpose(
 
 @lru_cache(maxsize=512)
 def reached_parts(graph: Graph) -> frozenset[int]:
-    """Those that the gradient of the first result reaches."""
+    """Those that the gradient of the first result reaches, whatever is frozen."""
+    graph = graph.with_parts(part._replace(frozen=()) for part in graph.parts)
     y, leaves = graph.results[0].node, graph.trainable(tuple(range(len(graph.parts))))
     return frozenset(term.weights.attrs[0] for term in vjp(y, placeholder("seed", 1), leaves).terms)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -32,12 +33,24 @@ class Footprint(NamedTuple):
     """A part's vector: for each member, `n_params` that train and then constants, to `n_weights`.
 
     `matrices` are the (start, size) of a network's W, which is what a penalty applies to.
+    `frozen` are those of the parameters that are not trained just now, in order.
     """
 
     n_params: int
     n_weights: int
     n_members: int = 1
     matrices: tuple[tuple[int, int], ...] = ()
+    frozen: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def trained(self) -> list[tuple[int, int]]:
+        """The (start, size) of each stretch of a member's parameters that is not frozen."""
+        starts = [0, *(start + size for start, size in self.frozen)]
+        stops = [*(start for start, _ in self.frozen), self.n_params]
+        return [(low, high - low) for low, high in zip(starts, stops, strict=True) if low < high]
+
+    def is_frozen(self, start: int) -> bool:
+        return any(0 <= start % self.n_weights - first < size for first, size in self.frozen)
 
     @property
     def gradient_width(self) -> int:
@@ -88,7 +101,16 @@ class Graph:
                 found[position] = min(found.get(position, length), length)
         return found
 
+    def with_parts(self, parts: Iterable[Footprint]) -> Graph:
+        """The same, for its parts with other spans frozen."""
+        given = tuple(parts)
+        return self if given == self.parts else replace(self, parts=given)
+
     def trainable(self, parts: tuple[int, ...]) -> list[Node]:
         """The weights of those parts that a gradient may reach."""
-        leaves = (node for node in self.nodes if node.op == "weights")
-        return [leaf for leaf in leaves if leaf.attrs[0] in parts and not leaf.attrs[2]]
+        leaves = ((node, *node.attrs) for node in self.nodes if node.op == "weights")
+        return [
+            leaf
+            for leaf, part, start, is_fixed in leaves
+            if part in parts and not is_fixed and not self.parts[part].is_frozen(start)
+        ]

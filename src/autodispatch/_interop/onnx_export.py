@@ -11,7 +11,7 @@ from autodispatch._interop.onnx_erf import ERF
 from autodispatch._interop.onnx_package import onnx
 from autodispatch._models.nn.chain import Chain
 from autodispatch._models.parts.centring import centred
-from autodispatch._models.parts.layers import Dense, Scale, name_and_constant
+from autodispatch._models.parts.layers import Dense, Scale, activation_of
 from autodispatch._models.parts.net import net_of
 from autodispatch._storage import write_atomically
 
@@ -57,6 +57,8 @@ def to_onnx(chain: Chain, path: FilePath) -> None:
         elif isinstance(layer, Scale):
             x = graph("Mul", x, graph.constant(layer.mul, f"layers.{index}.mul"))
             x = graph("Add", x, graph.constant(layer.add, f"layers.{index}.add"))
+        elif not isinstance(layer, Dense) or not isinstance(activation_of(layer)[0], str):
+            raise ValueError(f"to_onnx cannot write layer {index}, {layer!r}; use save or pickle")
         else:
             arrays = zip(("weight", "bias"), layer.weights or (), strict=True)
             names = [graph.constant(a, f"layers.{index}.{k}") for k, a in arrays if a is not None]
@@ -95,7 +97,7 @@ def _leading_scale(graph: _Graph, scale: Scale, x: str) -> str:
 
 def _activation(graph: _Graph, layer: Dense, z: str) -> str:
     """In float64 more is spelt out: attributes are float32, and so are many runtimes' kernels."""
-    name, a = name_and_constant(layer.activation)
+    name, a = activation_of(layer)
     is_double = graph.dtype == np.float64
     match name:
         case "identity":
@@ -116,4 +118,4 @@ def _activation(graph: _Graph, layer: Dense, z: str) -> str:
         case "softplus" if is_double:
             curve = graph("Log", graph("Add", graph("Exp", z), 1.0))
             return graph("Where", graph("Greater", z, SOFTPLUS_LINEAR_FROM), z, curve)
-    return graph(_OPERATORS[name], z, **({} if a is None else {"alpha": a}))
+    return graph(_OPERATORS[str(name)], z, **({} if a is None else {"alpha": a}))

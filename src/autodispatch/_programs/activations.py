@@ -1,8 +1,16 @@
 """The activations that a layer can name. `_graph/pointwise.py` has their formulas and slopes."""
 
+from dataclasses import dataclass, field
+from typing import Any
+
 from autodispatch._graph import layout
-from autodispatch._graph.node import Node, stop_gradient
-from autodispatch._graph.pointwise import exp
+from autodispatch._graph.graph import Graph
+from autodispatch._graph.listing import Listing, digest, graph_of, listing_of
+from autodispatch._graph.node import Node, broadcast, stop_gradient
+from autodispatch._graph.pointwise import POINTWISE, exp
+from autodispatch._graph.rewriting import inline
+from autodispatch._graph.tracing.traced import Traced
+from autodispatch._ir.expr import DOMAINS
 
 #: Each elementwise one, with the default of any constant that it takes at run time.
 ACTIVATIONS: dict[str, float | None] = {
@@ -12,6 +20,52 @@ ACTIVATIONS: dict[str, float | None] = {
     **dict.fromkeys(("tanh", "sigmoid", "softplus", "silu", "gelu", "sin")),
 }
 SOFTMAX = "softmax"
+_ELEMENTWISE = {*POINTWISE, *DOMAINS, "where", "cast", "broadcast", "input", "literal", "constant"}
+
+
+@dataclass(frozen=True, repr=False)
+class Formula:
+    """An activation that was a Python function, as the graph of one argument that it traced to."""
+
+    graph: Graph
+    name: str = field(compare=False)
+
+    def __post_init__(self) -> None:
+        if self.graph.draws:
+            raise TypeError(
+                f"the activation {self.name} draws random numbers; use Dropout, or write the "
+                f"network as an ad.function"
+            )
+        if any(node.op not in _ELEMENTWISE for node in self.graph.nodes):
+            raise TypeError(
+                f"the activation {self.name} is not elementwise, as it indexes or mixes features; "
+                f"use 'softmax' or LayerNorm, or write the network as an ad.function"
+            )
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return formula_of, (listing_of(self.graph), self.name)
+
+    @property
+    def digest(self) -> str:
+        return digest(self.graph).hex()[:16]
+
+    def of(self, z: Node) -> Node:
+        (y,) = inline(self.graph, [z], [])
+        return broadcast(y.args[0] if y.op == "broadcast" else y, z.width)
+
+    def __call__(self, z: Any) -> Traced:
+        """So that it can be another layer's activation."""
+        if not isinstance(z, Traced):
+            raise TypeError(f"only the graph of {self.name} was saved; use it as an activation")
+        return Traced(self.of(z.node), z.shape)
+
+
+def formula_of(listing: Listing, name: str) -> Formula:
+    """Pickles name this function."""
+    return Formula(graph_of(listing), name)
 
 
 def exponentials(z: Node) -> tuple[Node, Node, Node]:

@@ -122,7 +122,8 @@ class Criterion:
     def _visit(
         self, p: Builder, term: Term, leaves: Leaves, gradient: JoinedGradient | None, seed: Expr
     ) -> list[Tile]:
-        graph, leaves.given["seed"] = term.graph, seed
+        graph = term.graph.with_parts(self.parts[part] for part in term.parts)
+        leaves.given["seed"] = seed
         values = [result.node for result in graph.results]
         trained = tuple(i for i, part in enumerate(term.parts) if gradient and part in self.wrt)
         by = graph.inputs[: self.dx]
@@ -164,9 +165,8 @@ class Criterion:
         spans = []
         for number in self.wrt:
             part = self.parts[number]
-            own = (
-                [(0, part.n_params)] if part.matrices and self.penalised == "all" else part.matrices
-            )
+            own = part.trained if part.matrices and self.penalised == "all" else part.matrices
+            own = [(start, width) for start, width in own if not part.is_frozen(start)]
             for origin in range(0, part.n_members * part.n_weights, part.n_weights):
                 spans += [(number, origin + start, width) for start, width in reversed(own)]
         return spans

@@ -1,9 +1,9 @@
 """An optimizer's update, and the training step that computes a gradient and applies it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import and_, or_
+from operator import add, and_, or_
 from typing import NamedTuple
 
 from autodispatch._graph.graph import Footprint
@@ -41,6 +41,7 @@ class _Member(NamedTuple):
     settings: list[View]
     steps: View
     status: View
+    part: Footprint
 
     @property
     def running(self) -> Expr:
@@ -83,7 +84,7 @@ class UpdateOperands:
                 own = [settings.view(row * n_settings + i, 1) for i in range(n_settings)]
                 steps, status = (clock.view(2 * row + i, 1) for i in (STEPS, STATUS))
                 self.members.append(
-                    _Member(old, new, gradient.columns(member * n, n), own, steps, status)
+                    _Member(old, new, gradient.columns(member * n, n), own, steps, status, part)
                 )
                 at += rule.n_moments * n
         self.swaps.append((moments, new_moments))
@@ -98,9 +99,16 @@ class UpdateOperands:
         It is not, and all the new state equals the old, unless it is finite throughout.
         """
         p, shrink = self.p, self._shrink()
-        are_finite = [self._apply(member, shrink) | ~member.running for member in self.members]
+        are_finite = [
+            self._apply(member, span, shrink) | ~member.running
+            for member in self.members
+            for span in member.part.trained
+        ]
         committed = p.let(reduce(and_, are_finite, self.running & is_finite(loss)))
         for member in self.members:
+            for span in member.part.frozen:
+                pairs = zip(member.new, member.old, strict=True)
+                p.assign({to.columns(*span): was.columns(*span) for to, was in pairs})
             moves, failed = committed & member.running, ~committed & member.running
             with p.when(~moves):
                 pairs = zip(member.new, member.old, strict=True)
@@ -118,22 +126,37 @@ class UpdateOperands:
         p, max_norm = self.p, self.members[0].settings[0]
         shrink = p.full(1, 1)
         with p.when(is_finite(max_norm)):
-            wide = (cast(gradient, WIDE) for gradient in self.gradients)
-            squares = [p.reduce("sum", each * each) for each in wide]
-            norm = sqrt(sum(squares[1:], squares[0]))
+            wide = (cast(gradient, WIDE) for gradient in self._trained_gradients())
+            squares: list[Expr] = [p.reduce("sum", each * each) for each in wide]
+            norm = sqrt(reduce(add, squares or [as_expr(0, WIDE)]))
             p.assign({shrink: cast(minimum(max_norm / (norm + _CLIP_EPS), 1), p.dtype)})
         return shrink
 
-    def _apply(self, member: _Member, shrink: Expr) -> Expr:
-        """Returns whether all that it wrote is finite."""
-        (w, *moments), step = member.old, cast(member.steps + 1, WIDE)
+    def _trained_gradients(self) -> Iterator[View]:
+        """A caller's own gradient may hold anything for what is frozen."""
+        for part, gradient in zip(self.parts, self.gradients, strict=True):
+            if not part.frozen:
+                yield gradient
+                continue
+            for origin in range(0, gradient.width, part.n_params):
+                yield from (gradient.columns(origin + start, size) for start, size in part.trained)
+
+    def _apply(self, member: _Member, span: tuple[int, int], shrink: Expr) -> Expr:
+        """To a (start, size) of the parameters. Returns whether all that it wrote is finite."""
+        w, *moments = (_stretch(each, span) for each in member.old)
+        step, gradient = cast(member.steps + 1, WIDE), _stretch(member.gradient, span)
         new_w, new_moments = self.rule.formula(
-            w, member.gradient * shrink, moments, step, member.settings[1:]
+            w, gradient * shrink, moments, step, member.settings[1:]
         )
         # 0 x is 0 for a finite x and NaN for any other, and a sum of those cannot overflow.
         poison = sum((0 * moment for moment in new_moments), 0 * new_w)
-        assignments = dict(zip(member.new, [new_w, *new_moments], strict=True))
+        targets = (_stretch(each, span) for each in member.new)
+        assignments = dict(zip(targets, [new_w, *new_moments], strict=True))
         return is_finite(self.p.reduce("sum", poison, assigning=assignments))
+
+
+def _stretch(view: View, span: tuple[int, int]) -> View:
+    return view if span == (0, view.width) else view.columns(*span)
 
 
 def _declare_new(p: Builder, number: int, old: Operand) -> Operand:

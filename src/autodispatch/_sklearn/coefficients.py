@@ -12,7 +12,8 @@ import numpy as np
 from scipy.sparse import issparse
 
 from autodispatch._models.nn.chain import Chain, chain_of
-from autodispatch._models.parts.layers import Dense, Layers, structure_of
+from autodispatch._models.parts.blueprints import structure_of
+from autodispatch._models.parts.layers import Dense, Layers
 from autodispatch._models.parts.net import Net
 from autodispatch._models.train.penalty import Penalty
 from autodispatch._programs.structure import Structure

@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from autodispatch._interop import limits
-from autodispatch._interop.files import functions, networks, odes, optimizers
+from autodispatch._interop.files import cells, functions, networks, odes, optimizers
 from autodispatch._interop.files.entries import Entry, Fields
 from autodispatch._interop.files.saving import Changing, Saving
 from autodispatch._ir.ordering import postorder
+from autodispatch._models.function.cells import GRU, LSTM
 from autodispatch._models.function.function import Function
 from autodispatch._models.nn.network import Network
 from autodispatch._models.ode.model import NeuralODE
@@ -58,6 +59,8 @@ MODELS = {
     "Parameter": Kind(
         _any(Parameter), functions.describe_parameter, functions.read_parameter, _weights
     ),
+    "GRU": Kind(_any(GRU), cells.describe, partial(cells.read, GRU), _weights),
+    "LSTM": Kind(_any(LSTM), cells.describe, partial(cells.read, LSTM), _weights),
     "Function": Kind(_any(Function), functions.describe, functions.read, _draws, lambda f: f.parts),
     "NeuralODE": Kind(_any(NeuralODE), odes.describe, odes.read, holds=lambda ode: [ode.net]),
 }

@@ -39,10 +39,15 @@ class Ensemble(Network):
         refuse_in_a_body("copy the weights of a part")
         nets = [*map(net_of, members)]
         for position, net in enumerate(nets):
-            if net.structure != nets[0].structure:
+            if not net.structure.is_like(nets[0].structure):
                 raise ValueError(
                     f"chain {position} is {net!r} but chain 0 is {members[0]!r}; give all the "
-                    f"same widths, activations, biases, Scale layers and dtype"
+                    f"same widths, activations, biases, kinds of layer and dtype"
+                )
+            if net.structure.frozen != nets[0].structure.frozen:
+                raise ValueError(
+                    f"chain {position} has frozen={members[position].frozen} but chain 0 has "
+                    f"{members[0].frozen}; freeze the same layers in all"
                 )
         vectors = np.stack([net.resident.on(None) for net in nets])
         self._adopt(Net(nets[0].structure, [net.blueprints[0] for net in nets], vectors))

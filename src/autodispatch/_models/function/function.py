@@ -76,6 +76,12 @@ class Function(Bodied, SingleLearner):
         self._forward, self._parts = self._calls.forward, body.parts
         self._gives_flags = any(result.node.dtype == FLAG for result in body.graph.results)
         self._is_plain = body.stream is None and not self._gives_flags
+        for part in body.parts:
+            part.watchers.add(self)
+
+    def _refresh(self) -> None:
+        self._body.refresh()
+        self._adopt(self._body, self._calls.arguments.names, self.__name__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return function_of, (self._body, self._calls.arguments.names, self.__name__)
@@ -203,7 +209,11 @@ class Function(Bodied, SingleLearner):
         """Move its parts' parameters a fraction `tau` of the way to those of `source`'s."""
         if not isinstance(source, Function):
             raise TypeError(f"source is {source!r}; pass a function with parts like this one's")
-        if source._trainee.signature != self._trainee.signature:
+        own_kind, kind = (
+            [(part.signature, part.constants.shape) for part in each._parts]
+            for each in (self, source)
+        )
+        if kind != own_kind:
             raise ValueError(f"cannot blend {source.parts} into {self.parts}; they must be alike")
         blend(self._trainee, source._trainee, tau)
         for own, other in zip(self._parts, source._parts, strict=True):

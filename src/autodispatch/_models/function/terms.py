@@ -112,6 +112,11 @@ class Terms:
         self.streams = [body.stream for body in bodies if body.stream is not None]
         self._selections: dict[object, Selection] = {}
         self._sums: dict[Terms, Terms] = {}
+        for part in self._all_parts():
+            part.watchers.add(self)
+
+    def _refresh(self) -> None:
+        self._selections = {}
 
     def plus(self, other: "Terms") -> "Terms":
         if (found := self._sums.get(other)) is None:

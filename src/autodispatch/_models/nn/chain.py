@@ -1,4 +1,4 @@
-"""A chain of dense layers."""
+"""A chain of layers."""
 
 import os
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ import numpy as np
 from autodispatch._dispatch.residency import Resident
 from autodispatch._models.inputs import checks
 from autodispatch._models.nn.network import Network, Weights
+from autodispatch._models.parts.blueprints import initial_weights, structure_of
 from autodispatch._models.parts.layers import (
     Activation,
+    AnyLayer,
     Dense,
     Layers,
-    Scale,
-    initial_weights,
-    structure_of,
+    with_each_weighted,
     without_weights,
 )
 from autodispatch._models.parts.net import Net
@@ -24,13 +24,13 @@ from autodispatch._routes.places import Array
 
 
 class Chain(Network, SingleLearner):
-    """`Dense` layers, with at most a `Scale` at each end.
+    """`Dense`, `LayerNorm`, `Dropout`, `Residual`, `Scale` and `Clip` layers, one after another.
 
     Layers that carry no weights get Glorot-uniform ones from `seed`, and zero biases. Results
     follow `x`: NumPy arrays and float losses for host input, CuPy arrays for GPU input.
     """
 
-    def __init__(self, *layers: Dense | Scale, dtype: Any = "float32", seed: Any = None) -> None:
+    def __init__(self, *layers: AnyLayer, dtype: Any = "float32", seed: Any = None) -> None:
         self._adopt(_net_of(layers, checks.float_dtype(dtype).name, seed))
 
     def __repr__(self) -> str:
@@ -42,7 +42,10 @@ class Chain(Network, SingleLearner):
 
     @property
     def weights(self) -> Weights:
-        """A read-only snapshot of each Dense layer's (W, b). Assign to it to change them."""
+        """A read-only snapshot of each Dense's (W, b) and each LayerNorm's (gain, bias).
+
+        They are in order, those inside a Residual too. Assign to it to change them.
+        """
         return self.unflatten(self.params)
 
     @weights.setter
@@ -57,19 +60,17 @@ class Chain(Network, SingleLearner):
         return self._carrying(self.weights)
 
     def _carrying(self, pairs: Sequence[tuple[Any, Any]]) -> Layers:
-        n_dense = len(self._net.structure.layers)
+        n_weighted = len(self._net.structure.weighted)
         pairs = list(pairs)
-        if len(pairs) != n_dense or not all(
+        if len(pairs) != n_weighted or not all(
             isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs
         ):
             raise ValueError(
                 f"weights has {len(pairs)} items; give a pair (W, b) for each of the "
-                f"{n_dense} Dense layers"
+                f"{n_weighted} layers that have them"
             )
-        return tuple(
-            layer.with_weights(*pairs.pop(0)) if isinstance(layer, Dense) else layer
-            for layer in self._net.blueprints[0]
-        )
+        layers = self._net.blueprints[0]
+        return with_each_weighted(layers, lambda layer: layer.with_weights(*pairs.pop(0)))
 
     def __call__(self, x: Any, out: Any = None) -> Array:
         """(..., n_in) -> (..., n_out), into `out` if it is given."""
@@ -122,7 +123,8 @@ def mlp(
     """A chain through `widths`, from the input's to the output's, with one hidden activation."""
     if np.ndim(widths) != 1 or len(widths) < 2:
         raise ValueError(f"widths is {widths!r}; list at least the input's and the output's")
-    Dense(1, 1, activation)  # A misspelt activation is an error even with no hidden layer.
+    if len(widths) == 2:
+        Dense(1, 1, activation)  # A misspelt activation is an error even with no hidden layer.
     activations = [*[activation] * (len(widths) - 2), output]
     layers = (Dense(widths[i], widths[i + 1], each) for i, each in enumerate(activations))
     return Chain(*layers, dtype=dtype, seed=seed)

@@ -1,8 +1,9 @@
 """What a chain and an ensemble share."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import product
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -26,6 +27,18 @@ _OPS = ("forward", "loss", "grad", "vjp", "jacobian", "hessian", "step", "update
 _DERIVED = frozenset({"_net", "_trainee", "_supervised", "_forward"})
 
 
+class _Frozen(list[int]):
+    """A copy, in which a change would be lost."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError("frozen cannot be changed in place; assign a list, as net.frozen = [0, 1]")
+
+    append = extend = insert = remove = pop = clear = __setitem__ = __delitem__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ([*self],)
+
+
 class Network(Learner):
     _supervised: NetCalls
 
@@ -33,6 +46,10 @@ class Network(Learner):
         self._net, self._supervised = net, calls_for(net.structure, net.members)
         self._forward = self._supervised.forward
         self._own(net)
+        net.watchers.add(self)
+
+    def _refresh(self) -> None:
+        self._adopt(self._net)
 
     @classmethod
     def _of(cls, net: Net) -> Self:
@@ -52,17 +69,40 @@ class Network(Learner):
     def __getstate__(self) -> dict[str, Any]:
         """All that the layers and the parameters do not say, a subclass's attributes included."""
         net, rest = self._net, {k: v for k, v in vars(self).items() if k not in _DERIVED}
-        return {**rest, "_columns": net.columns, "_diverged": net.diverged, "_token": net.token}
+        own = {"_columns": net.columns, "_diverged": net.diverged, "_token": net.token}
+        return {**rest, **own, "_frozen": net.structure.frozen}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         net, state = self._net, dict(state)
         net.columns, net.diverged = state.pop("_columns", None), state.pop("_diverged", ())
         net.claim(state.pop("_token", net.token))
+        net.freeze(state.pop("_frozen", ()))
         vars(self).update(state)
         self._own(net)
 
+    @property
+    def frozen(self) -> list[int]:
+        """The positions of the layers that no optimizer or penalty touches. Assign a new list."""
+        return _Frozen(self._net.structure.frozen)
+
+    @frozen.setter
+    def frozen(self, entries: Iterable[int]) -> None:
+        self._net.freeze(entries)
+
+    def set_scale(self, i: int, mul: Any, add: Any) -> None:
+        """Change the `Scale` that is layer `i`, for all its uses from now on.
+
+        For an ensemble, either may have a row for each member.
+        """
+        members, given = self._net.members, []
+        for name, value in (("mul", mul), ("add", add)):
+            array = checks.host_floats(value, checks.FLOAT64, name)
+            is_per_member = members and array.shape[:-1] == members
+            given.append(array if is_per_member else [array] * len(self._net.blueprints))
+        self._net.set_scale(i, [*zip(*given, strict=True)])
+
     def unflatten(self, vector: Any) -> Weights:
-        """Split anything with the layout of `params` into a (W, b) of views for each layer."""
+        """Split anything with the layout of `params` into views, like those of `weights`."""
         vector, structure = checks.real_array(vector, "the vector"), self._net.structure
         if vector.shape[-1:] != (structure.n_params,):
             raise ValueError(
@@ -72,10 +112,10 @@ class Network(Learner):
         lead = vector.shape[:-1]
         return tuple(
             (
-                vector[..., m.start : m.bias_start].reshape(*lead, m.n_in, m.n_out),
-                vector[..., m.bias_start : m.stop] if m.bias else None,
+                vector[..., at.params.start : at.bias_start].reshape(*lead, *at.layer.weight_shape),
+                vector[..., at.bias_start : at.params.stop] if at.layer.bias else None,
             )
-            for m in structure.matrices
+            for at in structure.weighted
         )
 
     def _hessian(self, x: Any, per_member: bool) -> Array:
@@ -88,7 +128,7 @@ class Network(Learner):
         if not isinstance(source, Network):
             raise TypeError(f"source is {source!r}; pass a model of this one's structure")
         own, other = self._net, source._net
-        if (other.structure, other.members) != (own.structure, own.members):
+        if not other.structure.is_like(own.structure) or other.members != own.members:
             raise ValueError(f"cannot blend {source!r} into {self!r}; their structures must match")
         blend(self._trainee, source._trainee, tau)
         if other.constants is not own.constants or other.columns != own.columns:

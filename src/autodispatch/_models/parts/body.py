@@ -44,8 +44,13 @@ class Body:
         self, graph: Graph, parts: Sequence[Part], stream: Stream | None, returns_tuple: bool
     ) -> None:
         self.graph, self.parts, self.stream = graph, tuple(parts), stream
+        self.refresh()
         self.owners: tuple[Model, ...] = tuple(part.owner() for part in parts)
         self.returns_tuple = returns_tuple
+
+    def refresh(self) -> None:
+        """Catch up with what is frozen in its parts."""
+        self.graph = self.graph.with_parts(part.footprint for part in self.parts)
 
     @staticmethod
     def traced(

@@ -1,18 +1,18 @@
-"""The parts that a chain is described by."""
+"""The layers that a chain is described by."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self, get_args
 
 import numpy as np
 
 from autodispatch._models.inputs import checks
-from autodispatch._models.parts.centring import centred
-from autodispatch._programs.activations import ACTIVATIONS, SOFTMAX
-from autodispatch._programs.structure import Layer, Structure
+from autodispatch._models.parts.own_activations import traced
+from autodispatch._programs.activations import ACTIVATIONS, SOFTMAX, Formula
 from autodispatch._routes.places import Array
+
+Pair = tuple[Array, Array | None]
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,11 @@ class ELU:
         object.__setattr__(self, "alpha", checks.number(self.alpha, "alpha", -math.inf))
 
 
-Activation = str | LeakyReLU | ELU
+Activation = str | LeakyReLU | ELU | Callable[[Any], Any]
 
 
 def name_and_constant(activation: Activation) -> tuple[str, float | None]:
+    """Of one that is no function."""
     match activation:
         case LeakyReLU(slope):
             return "leaky_relu", slope
@@ -48,36 +49,41 @@ def name_and_constant(activation: Activation) -> tuple[str, float | None]:
     return name, None if name == SOFTMAX else ACTIVATIONS[name]
 
 
-@dataclass(frozen=True)
-class Dense:
-    """activation(x W + b). `weights` is a read-only (W, b), or None until a chain draws them."""
+class Weighted:
+    """A layer with parameters and an activation."""
 
-    n_in: int
-    n_out: int
-    activation: Activation = "identity"
-    bias: bool = True
-    weights: tuple[Array, Array | None] | None = field(
-        default=None, init=False, repr=False, compare=False
-    )
+    activation: Activation
+    #: Read-only, or None until a chain draws them.
+    weights: Pair | None = None
+    #: What an activation that is a Python function did when the layer was made.
+    _traced: str | Formula | None = None
 
-    def __post_init__(self) -> None:
-        for name in ("n_in", "n_out"):
-            object.__setattr__(self, name, checks.whole(getattr(self, name), name))
-        name_and_constant(self.activation)
-        if not isinstance(self.bias, bool | np.bool_):
-            raise TypeError(f"bias must be True or False, not {self.bias!r}; see with_weights()")
-        object.__setattr__(self, "bias", bool(self.bias))
+    def _check_activation(self, width: int) -> None:
+        if callable(self.activation):
+            object.__setattr__(self, "_traced", traced(self.activation, width))
+        else:
+            name_and_constant(self.activation)
 
-    def with_weights(self, w: Any, b: Any = None) -> "Dense":
-        """This layer with a copy of W, of shape (n_in, n_out), and of b if it has a bias."""
-        arrays = [None if a is None else _snapshot(a, name) for a, name in ((w, "W"), (b, "b"))]
-        found = tuple(None if array is None else array.shape for array in arrays)
-        wanted = (self.n_in, self.n_out), (self.n_out,) if self.bias else None
-        if found != wanted:
-            raise ValueError(f"{self} takes W and b of shapes {wanted}, not {found}")
-        layer = replace(self)
-        object.__setattr__(layer, "weights", tuple(arrays))
+    def _carrying(self, weights: Pair | None) -> Self:
+        layer = object.__new__(type(self))
+        vars(layer).update(vars(self), weights=weights)
         return layer
+
+    def _with(self, given: dict[str, Any], wanted: tuple[Any, Any]) -> Self:
+        first, second = (None if a is None else _snapshot(a, name) for name, a in given.items())
+        found = tuple(None if array is None else array.shape for array in (first, second))
+        if found != wanted:
+            raise ValueError(f"{self} takes {' and '.join(given)} of shapes {wanted}, not {found}")
+        return self._carrying((first, second))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the trace in place of a function, which may be a lambda."""
+        return {**vars(self), "activation": self._traced or self.activation}
+
+
+def activation_of(layer: Weighted) -> tuple[str | Formula, float | None]:
+    """Its name or its formula, and any constant."""
+    return name_and_constant(layer.activation) if layer._traced is None else (layer._traced, None)
 
 
 def _snapshot(value: Any, name: str) -> Array:
@@ -86,9 +92,92 @@ def _snapshot(value: Any, name: str) -> Array:
     return checks.read_only(checks.host_floats(array, dtype, name))
 
 
+@dataclass(frozen=True)
+class Dense(Weighted):
+    """activation(x W + b). `weights` is a read-only (W, b), or None until a chain draws them.
+
+    An activation is a name, a `LeakyReLU`, an `ELU`, or any elementwise function written in NumPy.
+    """
+
+    n_in: int
+    n_out: int
+    activation: Activation = "identity"
+    bias: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("n_in", "n_out"):
+            object.__setattr__(self, name, checks.whole(getattr(self, name), name))
+        self._check_activation(self.n_out)
+        if not isinstance(self.bias, bool | np.bool_):
+            raise TypeError(f"bias must be True or False, not {self.bias!r}; see with_weights()")
+        object.__setattr__(self, "bias", bool(self.bias))
+
+    def with_weights(self, w: Any, b: Any = None) -> "Dense":
+        """This layer with a copy of W, of shape (n_in, n_out), and of b if it has a bias."""
+        shapes = (self.n_in, self.n_out), (self.n_out,) if self.bias else None
+        return self._with({"W": w, "b": b}, shapes)
+
+
+@dataclass(frozen=True)
+class LayerNorm(Weighted):
+    """activation((x - mean) / sqrt(variance + eps) * gain + bias), over a row's `n` features.
+
+    `weights` is a read-only (gain, bias), or None for ones and zeros.
+    """
+
+    n: int
+    activation: Activation = "identity"
+    eps: float = 1e-5
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n", checks.whole(self.n, "n"))
+        object.__setattr__(self, "eps", checks.number(self.eps, "eps"))
+        self._check_activation(self.n)
+
+    def with_weights(self, gain: Any, bias: Any) -> "LayerNorm":
+        """This layer with a copy of each, of shape (n,)."""
+        return self._with({"gain": gain, "bias": bias}, ((self.n,), (self.n,)))
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """In training, zeroes each feature with probability `p`, and divides the rest by 1 - p."""
+
+    p: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "p", checks.number(self.p, "p", below=1))
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Residual:
+    """x + layers(x)."""
+
+    layers: "Layers"
+
+    def __init__(self, *layers: "AnyLayer") -> None:
+        if not layers:
+            raise ValueError("a Residual needs at least one layer, whose output it adds to x")
+        check_kinds(layers)
+        object.__setattr__(self, "layers", layers)
+
+    def __repr__(self) -> str:
+        return f"Residual({', '.join(map(repr, self.layers))})"
+
+
+def _rows(layer: Any, names: tuple[str, str], width: int) -> Array:
+    first, second = (getattr(layer, name) for name in names)
+    if not {first.size, second.size} <= {1, width}:
+        raise ValueError(
+            f"a {type(layer).__name__} has {first.size} {names[0]} and {second.size} {names[1]} "
+            f"values but meets {width} features; give one for each, or one for all"
+        )
+    return np.stack([np.broadcast_to(values, width) for values in (first, second)])
+
+
 @dataclass(frozen=True, eq=False)
 class Scale:
-    """x * mul + add, fixed, as a chain's first or last layer. Each is a number or one a feature."""
+    """x * mul + add, fixed. Each is a number or one a feature."""
 
     mul: Any = 1.0
     add: Any = 0.0
@@ -112,70 +201,63 @@ class Scale:
 
     def values(self, width: int) -> Array:
         """`mul` and `add` as the rows of a float64 array."""
-        if not {self.mul.size, self.add.size} <= {1, width}:
-            raise ValueError(
-                f"a Scale has {self.mul.size} mul and {self.add.size} add values but meets "
-                f"{width} features; give one for each, or one for all"
-            )
-        return np.stack([np.broadcast_to(values, width) for values in (self.mul, self.add)])
+        return _rows(self, ("mul", "add"), width)
 
 
-Layers = tuple[Dense | Scale, ...]
+@dataclass(frozen=True, eq=False)
+class Clip:
+    """x held between `low` and `high`, fixed. Each is a number, one a feature, or None for none."""
+
+    low: Any
+    high: Any
+
+    def __post_init__(self) -> None:
+        for name, unbounded in (("low", -math.inf), ("high", math.inf)):
+            given = getattr(self, name)
+            values = checks.host_floats(unbounded if given is None else given, checks.FLOAT64, name)
+            if values.ndim > 1 or not values.size or np.isnan(values).any():
+                raise ValueError(f"{name} must be a number or a vector of them, not {values}")
+            object.__setattr__(self, name, checks.read_only(values))
+        low, high = self.values(max(self.low.size, self.high.size))
+        if (low > high).any():
+            raise ValueError(f"low is {self.low} and high is {self.high}; put the lesser first")
+
+    def values(self, width: int) -> Array:
+        """`low` and `high` as the rows of a float64 array."""
+        return _rows(self, ("low", "high"), width)
 
 
-def structure_of(layers: Sequence[Any], dtype: str) -> Structure:
-    """Check that the layers make a chain."""
+AnyLayer = Dense | LayerNorm | Dropout | Residual | Scale | Clip
+Layers = tuple[AnyLayer, ...]
+
+
+def check_kinds(layers: Iterable[Any]) -> None:
     for index, layer in enumerate(layers):
-        if not isinstance(layer, Dense | Scale):
+        if not isinstance(layer, AnyLayer):
+            kinds = ", ".join(kind.__name__ for kind in get_args(AnyLayer))
             raise TypeError(
-                f"layer {index} is {layer!r}; pass Dense and Scale layers as separate arguments"
+                f"layer {index} is {layer!r}; pass layers ({kinds}) as separate arguments"
             )
-        if isinstance(layer, Scale) and 0 < index < len(layers) - 1:
-            raise ValueError(
-                f"layer {index} is a Scale, which can only be first or last; "
-                f"merge it with its neighbour"
-            )
-    dense = [(index, layer) for index, layer in enumerate(layers) if isinstance(layer, Dense)]
-    if not dense:
-        raise ValueError("a chain needs at least one Dense layer")
-    for (index, layer), (_, following) in pairwise(dense):
-        if layer.n_out != following.n_in:
-            raise ValueError(
-                f"layer {index} gives {layer.n_out} features but layer {index + 1} takes "
-                f"{following.n_in}; make them equal"
-            )
-        if layer.activation == SOFTMAX:
-            raise ValueError(f"layer {index} has softmax, which only the last Dense can; move it")
-    return Structure(
-        tuple(Layer(d.n_in, d.n_out, name_and_constant(d.activation)[0], d.bias) for _, d in dense),
-        dtype,
-        scales_input=isinstance(layers[0], Scale),
-        scales_output=isinstance(layers[-1], Scale),
-    )
 
 
-def initial_weights(layers: Layers, structure: Structure, seed: Any) -> Array:
-    """The chain's vector: each layer's own weights or Glorot-uniform ones, then the constants."""
-    vector = np.zeros(structure.n_weights, structure.dtype)
-    dense = [layer for layer in layers if isinstance(layer, Dense)]
-    rng = np.random.default_rng(seed)
-    for layer, matrix in zip(dense, structure.matrices, strict=True):
-        limit = math.sqrt(6 / (layer.n_in + layer.n_out))
-        w, b = layer.weights or (rng.uniform(-limit, limit, (layer.n_in, layer.n_out)), None)
-        vector[matrix.start : matrix.bias_start] = w.ravel()
-        vector[matrix.bias_start : matrix.stop] = 0 if b is None else b
-    constants = structure.constants
-    for owner, place in constants.items():
-        if isinstance(owner, int):
-            vector[place] = name_and_constant(dense[owner].activation)[1]
-    if isinstance(first := layers[0], Scale):
-        mul, add = first.values(structure.n_in)
-        vector[constants["input"]] = centred(mul, add, structure.dtype).ravel()
-        vector[constants["rounds"]] = first._rounds_to is not None
-    if isinstance(last := layers[-1], Scale):
-        vector[constants["output"]] = last.values(structure.n_out).ravel()
-    return vector
+def depth_first(layers: Iterable[AnyLayer]) -> Iterator[AnyLayer]:
+    """Every layer, with a Residual just before its own."""
+    for layer in layers:
+        yield layer
+        if isinstance(layer, Residual):
+            yield from depth_first(layer.layers)
 
 
-def without_weights(layers: Sequence[Dense | Scale]) -> Layers:
-    return tuple(replace(layer) if isinstance(layer, Dense) else layer for layer in layers)
+def with_each_weighted(layers: Iterable[AnyLayer], change: Callable[[Any], Any]) -> Layers:
+    """With `change(layer)` in place of each layer that has parameters, in order."""
+
+    def changed(layer: AnyLayer) -> AnyLayer:
+        if isinstance(layer, Residual):
+            return Residual(*map(changed, layer.layers))
+        return change(layer) if isinstance(layer, Weighted) else layer
+
+    return tuple(map(changed, layers))
+
+
+def without_weights(layers: Iterable[AnyLayer]) -> Layers:
+    return with_each_weighted(layers, lambda layer: layer._carrying(None))

@@ -1,31 +1,45 @@
 """The part behind a chain or an ensemble: its layers and its columns, beside its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from typing import Any, Self
 
+import numpy as np
+
+from autodispatch._dispatch.residency import Resident
 from autodispatch._graph import layout
 from autodispatch._graph.graph import Shape
 from autodispatch._graph.tracing.traced import Traced, real
 from autodispatch._models.inputs import checks, columns
+from autodispatch._models.parts.blueprints import constants_of
 from autodispatch._models.parts.centring import exact_dtype
-from autodispatch._models.parts.layers import Layers
+from autodispatch._models.parts.layers import Layers, Scale
 from autodispatch._models.parts.model import Model, trainee_of
-from autodispatch._models.parts.part import Part
+from autodispatch._models.parts.part import Part, refuse_in_a_body
+from autodispatch._programs.activations import Formula
 from autodispatch._programs.chains import Passage
-from autodispatch._programs.structure import Structure
+from autodispatch._programs.structure import Layer, Structure
 from autodispatch._routes import places
 from autodispatch._routes.places import Array
 
 
+def _words(layers: Iterable[Layer]) -> str:
+    """For the layers that have parameters."""
+    words = []
+    for _, n_out, activation, bias, kind, inner in layers:
+        name = activation.digest if isinstance(activation, Formula) else activation
+        if kind in ("Dense", "LayerNorm"):
+            words.append(f"{n_out if kind == 'Dense' else kind}:{name}{'' if bias else ':no-bias'}")
+        elif inner:
+            words.append(f"({_words(inner)})")
+    return " ".join(words)
+
+
 @lru_cache(maxsize=256)
 def _signature(structure: Structure, members: Shape) -> str:
-    layers = " ".join(
-        f"{layer.n_out}:{layer.activation}{'' if layer.bias else ':no-bias'}"
-        for layer in structure.layers
-    )
-    chain = f"{structure.dtype} {structure.n_in} {layers}"
+    chain = f"{structure.dtype} {structure.n_in} {_words(structure.layers)}"
     return f"{members[0]} x {chain}" if members else chain
 
 
@@ -40,6 +54,51 @@ class Net(Part):
         footprint = structure.footprint._replace(n_members=prod(members))
         super().__init__(footprint, _signature(structure, members), vector)
         self.structure, self.blueprints = structure, tuple(blueprints)
+
+    def entry(self, index: Any, what: str) -> int:
+        """An index into the layers, counted from the start."""
+        n_layers = len(self.structure.layers)
+        if isinstance(index, bool) or not isinstance(index, int | np.integer):
+            raise TypeError(f"{what} takes positions in the model's layers, not {index!r}")
+        if not -n_layers <= index < n_layers:
+            raise ValueError(f"{what} names layer {index}, but the model has {n_layers} layers")
+        return int(index) % n_layers
+
+    def freeze(self, entries: Any) -> None:
+        """Those of its layers, and no others."""
+        refuse_in_a_body("freeze the weights of a part")
+        if not isinstance(entries, Iterable):
+            raise TypeError(f"frozen is {entries!r}; assign a list of layers, such as [0] or []")
+        frozen = tuple(sorted({self.entry(each, "frozen") for each in entries}))
+        if frozen == self.structure.frozen:
+            return
+        if self.writer.is_held_here:
+            raise RuntimeError(
+                "frozen cannot change during a fit; assign it between two fits, which can share "
+                "an optimizer"
+            )
+        with self.writer:
+            self.structure = replace(self.structure, frozen=frozen)
+            self.footprint = self.footprint._replace(frozen=self.structure.footprint.frozen)
+            for watcher in [*self.watchers]:
+                watcher._refresh()
+
+    def set_scale(self, index: Any, scales: Sequence[tuple[Any, Any]]) -> None:
+        """With a (mul, add) for each member."""
+        refuse_in_a_body("change the scales of a part")
+        at = self.entry(index, "set_scale")
+        with self.writer:
+            blueprints = []
+            for layers, (mul, add) in zip(self.blueprints, scales, strict=True):
+                if not isinstance(old := layers[at], Scale):
+                    raise ValueError(f"layer {index} is {old!r}; set_scale needs that of a Scale")
+                new = Scale._rounding(mul, add, old._rounds_to)
+                blueprints.append((*layers[:at], new, *layers[at + 1 :]))
+            rows = [constants_of(layers, self.structure) for layers in blueprints]
+            params = self.params_in(self.resident)
+            self.blueprints = tuple(blueprints)
+            self.constants = np.reshape(rows, self.constants.shape)
+            self.resident = Resident(self.vector(params))
 
     def input(self, x: Any) -> Array:
         """`x` as an operand: its columns in order, and unrounded if a `Scale` meets it first."""
@@ -71,7 +130,8 @@ class Net(Part):
         if self.constants.size and (self.constants != source.constants).any():
             self.warn_once(
                 "blend moves only the parameters, and these models have different Scale layers or "
-                "slopes, so this one will not come to equal its source; start it as source.copy()"
+                "other constants, so this one will not come to equal its source; start it as "
+                "source.copy(), and call any set_scale on both"
             )
         if self.columns and source.columns and self.columns != source.columns:
             self.warn_once(

@@ -3,7 +3,8 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Protocol, Self
+from weakref import WeakSet
 
 import numpy as np
 
@@ -34,6 +35,18 @@ class Writer:
 
     def __exit__(self, *exception: object) -> None:
         self._lock.release()
+
+    @property
+    def is_held_here(self) -> bool:
+        """Whether this thread is in the middle of a change, as in a fit's callback."""
+        return self._lock._is_owned()  # type: ignore[attr-defined, no-any-return]
+
+
+class Watcher(Protocol):
+    """It keeps something that follows from a part's footprint."""
+
+    def _refresh(self) -> None:
+        """Other layers are now frozen."""
 
 
 class Token:
@@ -72,6 +85,7 @@ class Part(Holder):
 
     def _begin_life(self) -> None:
         self.writer, self._warned = Writer(), set[str]()
+        self.watchers: WeakSet[Watcher] = WeakSet()
         self.claim(Token())
 
     def claim(self, token: Token) -> None:

@@ -1,0 +1,140 @@
+"""Recurrent cells: parts that take one step, in the body of a function or on arrays."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from autodispatch._graph.graph import Graph
+from autodispatch._models.function.calls import calls_for
+from autodispatch._models.inputs import checks
+from autodispatch._models.parts.blending import blend
+from autodispatch._models.parts.model import Model
+from autodispatch._models.parts.part import Part, Token
+from autodispatch._programs.cells import cell_matrices, gru_graph, lstm_graph
+from autodispatch._routes.places import Array
+
+#: What `_adopt` sets, and so no pickle holds.
+_DERIVED = frozenset({"_part", "_trainee", "_forward"})
+
+
+class Cell(Model):
+    """Its weights start uniform within 1 / sqrt(n_hidden) of zero, as PyTorch's do."""
+
+    _kind: ClassVar[str]
+    _n_gates: ClassVar[int]
+    _names: ClassVar[tuple[str, ...]]
+    _graph_of: ClassVar[Callable[[int, int, str], Graph]]
+
+    def __init__(self, n_in: int, n_hidden: int, dtype: Any = "float32", seed: Any = None) -> None:
+        self._sizes = checks.whole(n_in, "n_in"), checks.whole(n_hidden, "n_hidden")
+        limit, n_params = (
+            1 / math.sqrt(n_hidden),
+            cell_matrices(*self._sizes, self._n_gates)[1].stop,
+        )
+        params = np.random.default_rng(seed).uniform(-limit, limit, n_params)
+        self._adopt(self._part_of(params.astype(checks.float_dtype(dtype))))
+
+    def _graph(self, dtype: checks.Dtype) -> Graph:
+        return type(self)._graph_of(self.n_in, self.n_hidden, dtype.name)
+
+    def _part_of(self, params: Array) -> Part:
+        signature = f"a {self._kind} of {params.dtype} {self.n_in} {self.n_hidden}"
+        return Part(self._graph(params.dtype).parts[0], signature, params)
+
+    def _adopt(self, part: Part) -> None:
+        graph = self._graph(part.dtype)
+        self._part = part
+        self._forward = calls_for(graph, self._names, len(graph.results) > 1).forward
+        self._own(part)
+
+    @property
+    def n_in(self) -> int:
+        return self._sizes[0]
+
+    @property
+    def n_hidden(self) -> int:
+        return self._sizes[1]
+
+    def __repr__(self) -> str:
+        return f"{self._kind}({self.n_in}, {self.n_hidden}, {self.dtype})"
+
+    def unflatten(self, vector: Any) -> tuple[tuple[Array, Array], ...]:
+        """Split anything with the layout of `params` into views, like those of `weights`."""
+        vector = checks.real_array(vector, "the vector")
+        if vector.shape[-1:] != self._part.params_shape:
+            raise ValueError(
+                f"the vector has shape {vector.shape}; its last axis must hold the cell's "
+                f"{self._part.footprint.n_params} parameters"
+            )
+        return tuple(
+            (
+                vector[..., m.start : m.bias_start].reshape(*vector.shape[:-1], m.n_in, m.n_out),
+                vector[..., m.bias_start : m.stop],
+            )
+            for m in cell_matrices(*self._sizes, self._n_gates)
+        )
+
+    @property
+    def weights(self) -> tuple[tuple[Array, Array], ...]:
+        """A read-only (W, b) for x and one for h, with W as PyTorch's transposed. Assignable."""
+        return self.unflatten(self.params)
+
+    @weights.setter
+    def weights(self, pairs: Any) -> None:
+        arrays = [[checks.host_floats(a, self.dtype, "weights") for a in pair] for pair in pairs]
+        found, wanted = (
+            [tuple(a.shape for a in p) for p in each] for each in (arrays, self.weights)
+        )
+        if found != wanted:
+            raise ValueError(f"{self!r} takes (W, b) for x and h of shapes {wanted}, not {found}")
+        self.params = np.concatenate([*arrays[0], *arrays[1]], axis=None)
+
+    def copy(self) -> Self:
+        """An independent cell with the same weights."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._adopt(self._part.copy())
+        return twin
+
+    __copy__ = copy
+
+    def blend(self, source: Self, tau: float) -> None:
+        """Move the parameters a fraction `tau` of the way to `source`'s."""
+        if not isinstance(source, Cell) or source._part.signature != self._part.signature:
+            raise ValueError(f"cannot blend {source!r} into {self!r}; they must be alike")
+        blend(self._trainee, source._trainee, tau)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        rest = {name: each for name, each in vars(self).items() if name not in _DERIVED}
+        return np.array(self.params), self._part.token, rest
+
+    def __setstate__(self, state: tuple[Array, Token, dict[str, Any]]) -> None:
+        params, token, rest = state
+        vars(self).update(rest)
+        part = self._part_of(params)
+        part.claim(token)
+        self._adopt(part)
+
+
+class GRU(Cell):
+    """`torch.nn.GRUCell`. The columns of its weights are the gates r, z and n."""
+
+    _kind, _n_gates, _names, _graph_of = "GRU", 3, ("x", "h"), gru_graph
+
+    def __call__(self, x: Any, h: Any) -> Any:
+        """(..., n_in) and (..., n_hidden) -> the next h. Either may be one row, shared by all."""
+        return self._forward.call(None, None, self._part, x, h)
+
+
+class LSTM(Cell):
+    """`torch.nn.LSTMCell`. The columns of its weights are the gates i, f, g and o."""
+
+    _kind, _n_gates, _names, _graph_of = "LSTM", 4, ("x", "h", "c"), lstm_graph
+
+    def __call__(self, x: Any, state: tuple[Any, Any]) -> Any:
+        """(..., n_in) and (h, c) -> the next (h, c). Any may be one row, shared by all."""
+        if not isinstance(state, tuple | list) or len(state) != 2:
+            raise TypeError(f"the state is {state!r:.60}; pass a pair, as in lstm(x, (h, c))")
+        return self._forward.call(None, None, self._part, x, *state)

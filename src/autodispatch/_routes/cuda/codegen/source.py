@@ -50,7 +50,7 @@ def module_source(program: Program, body: Arrangement) -> str:
 
 @contextmanager
 def _kernel(code: Code, program: Program, name: str, bounds: str, member: str) -> Iterator[None]:
-    """Declares `member`, `batch`, any `iteration`, and an array for each operand."""
+    """Declares `member`, `batch`, `iteration`, and an array for each operand."""
     operands = program.operands
     code.line(f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(')
     pointers = [f"{element_type(each)}* {each.name}_data" for each in operands]
@@ -63,6 +63,8 @@ def _kernel(code: Code, program: Program, name: str, bounds: str, member: str) -
             code.line(f"long long& next_iteration = frame[{len(operands) + 1} + member];")
             code.line("const long long iteration = next_iteration;")
             code.line(f"const bool swapped = (iteration - frame[{len(operands)}]) & 1;")
+        else:
+            code.line("const long long iteration = 0;")
         for index, operand in enumerate(operands):
             kind, data = element_type(operand), _address(program, operand)
             code.line(

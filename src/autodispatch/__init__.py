@@ -26,6 +26,7 @@ from autodispatch._graph.tracing.functions import (
     uniform,
 )
 from autodispatch._graph.tracing.gradient import grad
+from autodispatch._graph.tracing.loops import scan
 from autodispatch._models.ensemble.ensemble import Ensemble
 from autodispatch._models.explain import explain, routes
 from autodispatch._models.function.cells import GRU, LSTM
@@ -123,6 +124,7 @@ __all__ = [
     "relu",
     "routes",
     "save",
+    "scan",
     "set_threads",
     "set_workspace",
     "sigmoid",

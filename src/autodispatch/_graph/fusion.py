@@ -9,12 +9,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from autodispatch._graph.loop import RESULTS
 from autodispatch._graph.node import LEAVES, Node, ancestry
 from autodispatch._ir.expr import TRANSCENDENTAL
 
 REDUCTIONS = frozenset({"sum", "max"})
 #: These give a tile, and need their arguments complete.
-_STATEMENTS = frozenset({"dense", "section", "join", "gather", *REDUCTIONS})
+_STATEMENTS = frozenset({"dense", "section", "join", "gather", "scan", *RESULTS, *REDUCTIONS})
 _SLOW_COST = 8
 #: In additions. A formula this cheap costs less to repeat than its tile does to store and load.
 _CHEAP = 4
@@ -78,7 +79,7 @@ class Fusion:
             time = max((self.times[arg] for arg in node.args), default=Time(0, 0))
             if node is varying:
                 time = Time(_LOOP, 0)
-            elif node.op == "dense":
+            elif node.op in ("dense", "scan"):
                 time = Time(number + _LOOP * time.in_loop, 0)
             elif node.op in _STATEMENTS:
                 time = time.next
@@ -94,6 +95,8 @@ class Fusion:
             for arg in operands(node):
                 if node.op in ("dense", "section", "gather"):
                     self.stored[arg] = None
+                elif node.op == "scan" or node.op in RESULTS:
+                    self.stored[arg.args[0] if arg.op == "broadcast" else arg] = None
                 else:
                     users[arg].add(node if node.op == "join" else self.group_of(node))
         costs: dict[Node, float] = {}

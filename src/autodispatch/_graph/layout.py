@@ -139,6 +139,10 @@ def reduce(x: Node, table: Array, op: Reducer) -> Node:
     n_results, n_terms = table.shape
     if n_terms == 1:
         return take(x, table)
+    if (x.op, op) == ("stacked", "sum") and x.dtype in FLOATS:
+        summed = _over_steps(x)
+        if np.array_equal(table.T, np.arange(x.width).reshape(-1, summed.width)):
+            return summed
     if n_terms <= n_results and n_terms <= _MOST_PIECES and _counts_up(table.T):
         terms = (take(x, column) for column in table.T)
         return fold(lambda a, b: a + b, terms) if op == "sum" else gather(x, table, op)
@@ -189,7 +193,17 @@ def inverse_table(table: Array, width: int) -> Array:
     return inverse
 
 
+def _over_steps(stacked: Node) -> Node:
+    """The sum of a loop's outputs, which the loop can add up as it goes and need not keep."""
+    (loop,) = stacked.args
+    return intern(
+        "summed", (loop,), stacked.attrs, stacked.dtype, stacked.width // loop.attrs[0].length
+    )
+
+
 def total(x: Node) -> Node:
+    if x.op == "stacked" and x.dtype in FLOATS:
+        return total(_over_steps(x))
     if x.op == "broadcast":
         return x.args[0] * x.width
     if x.op == "join" and len(x.args) <= _MOST_PIECES:

@@ -9,20 +9,15 @@ import numpy as np
 
 from autodispatch._graph.fusion import REDUCTIONS, Fusion, Time, is_elementwise
 from autodispatch._graph.layout import table_of
+from autodispatch._graph.linear import Sum
 from autodispatch._graph.node import LEAVES, REAL, Array, Node, ancestry, values_of
 from autodispatch._graph.rewriting import expand
+from autodispatch._graph.scan.checkpoints import is_taped, with_checkpoints
+from autodispatch._graph.scan.lowering import Loops
 from autodispatch._ir import expr
 from autodispatch._ir.builder import Builder
 from autodispatch._ir.expr import INDEX, Expr
-from autodispatch._ir.program import Feature, Matrix, Reduction, Tile, View
-
-
-class Sum(NamedTuple):
-    """A `WeightTerm`, with the span of the gradient that it adds to."""
-
-    target: View
-    source: Node | None
-    delta: Node
+from autodispatch._ir.program import Feature, Matrix, Operand, Reduction, Tile, View
 
 
 class Lowering:
@@ -42,6 +37,11 @@ class Lowering:
     ) -> None:
         self.p, self._leaf = p, leaf
         expanded: dict[Node, Node] = {}
+        sums = list(sums)
+        if is_taped([*values, *(each.delta for each in sums)]):
+            values = with_checkpoints(
+                values
+            )  # As its derivatives were, whose loops it then shares.
         self._values = expand(values, expanded)
         ends = [
             Sum(target, source and expand([source], expanded)[0], *expand([delta], expanded))
@@ -58,8 +58,12 @@ class Lowering:
                 self._steps[time].passes[width].append(node)
             elif not is_elementwise(node) and node.op not in LEAVES:
                 self._steps[fusion.times[node]].statements.append(node)
+        self._loops = Loops(p, leaf, self._formula, _lowered, fusion.order)
         for each in ends:
-            self._steps[max(fusion.times[node] for node in each[1:] if node)].sums.append(each)
+            if each.delta.op == "each_step":
+                self._loops.add(each)
+            else:
+                self._steps[max(fusion.times[node] for node in each[1:] if node)].sums.append(each)
 
     def write_invariants(self) -> None:
         """Only what does not depend on `varying`, ahead of the loop that `write` is called in."""
@@ -68,9 +72,21 @@ class Lowering:
 
     def write(self) -> list[Tile]:
         """Returns a tile for each of the values."""
+        self._write_steps()
+        return [self._tile(node) for node in self._values]
+
+    def write_to(self, operands: Sequence[Operand]) -> None:
+        """Each of the values goes to the rows of one of these."""
+        pairs = list(zip(self._values, operands, strict=True))
+        streamed = self._loops.stream(pairs)
+        self._write_steps()
+        for node, operand in pairs:
+            if node not in streamed:
+                self.p.write(operand, self._tile(node))
+
+    def _write_steps(self) -> None:
         for time in sorted(self._steps):
             self._write(self._steps.pop(time))
-        return [self._tile(node) for node in self._values]
 
     def _write(self, step: "_Step") -> None:
         for node in step.statements:
@@ -84,6 +100,8 @@ class Lowering:
                     self._known[node] = self.p.gather(source, table, node.width, node.attrs[2])
                 case "join":
                     self._join(node)
+                case "scan":
+                    self._known.update(self._loops.write(node))
         for width in sorted(step.passes):  # The others may broadcast what has width 1.
             self._pass(step.passes[width])
         self._add(step.sums)
@@ -145,8 +163,11 @@ class Lowering:
         for target, _, delta in plain:
             self.p.sum_rows(target, self._tile(delta))
 
+    def _formula(self, node: Node) -> Expr:
+        return self._formulas([node], {})[0]
+
     def _tile(self, node: Node) -> Tile:
-        (formula,) = self._formulas([node], {})
+        formula = self._formula(node)
         if not isinstance(formula, Tile) or formula.width != node.width:
             tile = Tile(formula.dtype, node.width)
             self.p.assign({tile: formula})
@@ -187,6 +208,12 @@ class Lowering:
 
     def _dtype(self, node: Node) -> str:
         return self.p.dtype if node.dtype == REAL else node.dtype
+
+
+def _lowered(
+    p: Builder, leaf: Callable[[Node], Expr], values: Sequence[Node], sums: Sequence[Sum]
+) -> list[Tile]:
+    return Lowering(p, leaf, values, sums).write()
 
 
 class _Step(NamedTuple):

@@ -22,7 +22,7 @@ from autodispatch._ir.ordering import postorder
 REAL = "real"
 FLOATS = frozenset({REAL, "float32", "float64"})
 #: Nodes with no arguments.
-LEAVES = frozenset({"input", "weights", "draw", "literal", "constant", "iota"})
+LEAVES = frozenset({"input", "weights", "draw", "literal", "constant", "iota", "variable"})
 
 Array = np.ndarray[Any, Any]
 

@@ -1,12 +1,14 @@
 """Builds a graph again from other leaves, or from the tile language's primitives alone."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from autodispatch._graph import layout
 from autodispatch._graph.graph import Graph
+from autodispatch._graph.loop import RESULTS, Scan, result_of
 from autodispatch._graph.node import (
     REAL,
     Node,
@@ -36,8 +38,19 @@ def _gather(x: Node, table: bytes, n_terms: int, op: layout.Reducer) -> Node:
     return layout.gather(x, np.frombuffer(table, np.int64).reshape(-1, n_terms), op)
 
 
+def _scan(*given: Any) -> Node:
+    """A body reads weights itself, so it follows those among the arguments."""
+    *args, body = given
+    new = dict(zip(body.weights, args[len(body.variables) :], strict=True))
+    if any(old is not each for old, each in new.items()):
+        body = body._replace(results=substitute(body.results, lambda leaf: new.get(leaf, leaf)))
+    return Scan.of(body, args).close()
+
+
 #: Each takes a node's arguments and then its attributes.
 _BUILDERS: dict[str, Callable[..., Node]] = {
+    "scan": _scan,
+    **{op: partial(result_of, op) for op in RESULTS},
     "where": where,
     "cast": cast,
     "broadcast": broadcast,

@@ -22,6 +22,8 @@ from autodispatch._graph.node import (
 )
 from autodispatch._graph.pointwise import POINTWISE
 from autodispatch._graph.rewriting import build
+from autodispatch._graph.scan.checkpoints import with_checkpoints
+from autodispatch._graph.scan.derivatives import TangentLoop
 
 Tangent = Node | None
 
@@ -31,10 +33,16 @@ _LINEAR = frozenset({"negative", "cast", "broadcast", "section", "join", "sum"})
 
 def jvp(roots: Sequence[Node], seeds: Mapping[Node, Node]) -> list[Tangent]:
     """The roots' tangents, given those of some leaves."""
-    tangents = dict(seeds)
+    tangents, roots = dict(seeds), with_checkpoints(roots)
+    loops: dict[Node, TangentLoop] = {}
     for node in ancestry(roots):
         given = [tangents.get(arg) for arg in node.args]
-        if node.dtype in FLOATS and any(given):
+        if node.op == "scan" and any(given):
+            loops[node] = TangentLoop(node, given, jvp)
+        elif node.args and node.args[0] in loops:
+            if tangent := loops[node.args[0]].tangent_of(node):
+                tangents[node] = tangent
+        elif node.dtype in FLOATS and any(given):
             tangent = _rule(node, given)
             if tangent is not None and not is_number(tangent, 0):
                 tangents[node] = broadcast(tangent, node.width)

@@ -1,5 +1,7 @@
 """What is known of the function that is being defined."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +24,8 @@ class Trace:
     warnings: list[str] = field(default_factory=list)
     #: The latest misuse of a traced value. NumPy hides some behind errors of its own.
     refusal: str = ""
+    #: A mark for each loop whose body is being traced, from the outermost.
+    loops: tuple[object, ...] = ()
 
     def position_of(self, part: object, footprint: Footprint, dtype: str) -> int:
         """Its number among the function's parts. A `dtype` that is empty fits any function."""
@@ -41,6 +45,14 @@ class Trace:
     def reserve_draws(self, count: int) -> int:
         self.n_drawn += count
         return self.n_drawn - count
+
+    @contextmanager
+    def in_loop(self) -> Iterator[None]:
+        outer, self.loops = self.loops, (*self.loops, object())
+        try:
+            yield
+        finally:
+            self.loops = outer
 
 
 current_trace: ContextVar[Trace | None] = ContextVar("autodispatch.trace", default=None)

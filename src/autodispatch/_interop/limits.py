@@ -12,6 +12,8 @@ MAX_OBJECTS = 2**12
 MAX_GRAPH_NODES = 2**17
 #: The arguments of nodes.
 MAX_GRAPH_LINKS = 2**19
+#: Of a loop, times those of the loops around it.
+MAX_LOOP_STEPS = 2**32
 #: The arguments of graphs, and likewise their results.
 MAX_PORTS = 2**14
 MAX_AXES = 16

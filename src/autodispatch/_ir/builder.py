@@ -25,6 +25,7 @@ from autodispatch._ir.program import (
     Read,
     Reduction,
     Repeat,
+    Slice,
     SumRows,
     Symbol,
     Tile,
@@ -136,8 +137,22 @@ class Builder:
             start += part.width
         return tile
 
-    def read(self, operand: Operand, **indices: Value) -> Tile:
-        tile = Tile(operand.dtype, operand.width)
+    def reserve(self, width: int, dtype: str) -> Tile:
+        """A tile for a loop that follows to `store` into. One assignment begins its life."""
+        tile = Tile(dtype, width)
+        self.assign({tile.columns(0, 1): 0})
+        return tile
+
+    def store(self, whole: Tile, column: Expr, part: Tile) -> None:
+        self._block.append(Slice(whole, part, column))
+
+    def load(self, whole: Tile, column: Expr, width: int) -> Tile:
+        part = Tile(whole.dtype, width)
+        self._block.append(Slice(part, whole, column))
+        return part
+
+    def read(self, operand: Operand, width: int = 0, /, **indices: Value) -> Tile:
+        tile = Tile(operand.dtype, width or operand.width)
         self._block.append(Read(tile, Location.of(operand, **indices)))
         return tile
 

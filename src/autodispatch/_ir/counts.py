@@ -13,6 +13,7 @@ from autodispatch._ir.program import (
     Product,
     Program,
     Read,
+    Slice,
     SumRows,
     Write,
     formulas,
@@ -71,6 +72,8 @@ def _take(block: Block, lanes: int) -> Counts:
                 counts.moved += runs * ceil_div(tile.width, lanes)
             case Gather(table=table):
                 counts.arithmetic += runs * table.width
+            case Slice(width=width):
+                counts.arithmetic += runs * ceil_div(width, lanes)
             case SumRows(target):
                 counts.arithmetic += runs * ceil_div(target.width, lanes)
         for node in nodes(formulas(statement)):

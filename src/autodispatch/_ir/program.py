@@ -205,6 +205,27 @@ class Gather:
 
 
 @dataclass(frozen=True, eq=False)
+class Slice:
+    """Copy a tile to a narrower one from `column` on, or into a wider one from there on.
+
+    `column` depends on counters alone, and is in bounds. A wider target is changed in place: it
+    must have been reserved, and nothing may read it until it is full.
+    """
+
+    target: Tile
+    source: Tile
+    column: Expr
+
+    @property
+    def width(self) -> int:
+        return min(self.target.width, self.source.width)
+
+    @property
+    def stores(self) -> bool:
+        return self.target.width > self.source.width
+
+
+@dataclass(frozen=True, eq=False)
 class Total:
     """Add `value` (float64, width 1) over all rows. `finish` finds the sum in `result`."""
 
@@ -291,7 +312,7 @@ class ForRows:
     body: Block
 
 
-Simple = Map | Product | Accumulate | SumRows | Gather | Total | Read | Write
+Simple = Map | Product | Accumulate | SumRows | Gather | Slice | Total | Read | Write
 Compound = When | While | Repeat | Case | ForRows
 Statement = Simple | Compound
 Block = list[Statement]
@@ -349,6 +370,8 @@ def formulas(statement: Statement) -> list[Expr]:
             return [statement.delta]
         case Gather():
             return [statement.source, statement.table]
+        case Slice():
+            return [statement.source, statement.column]
         case Total():
             return [statement.value]
         case Read():
@@ -372,7 +395,7 @@ def targets(statement: Statement) -> list[Tile | View]:
             return targets(statement.epilogue)
         case Read():
             return [statement.tile]
-        case Gather():
+        case Gather() | Slice():
             return [statement.target]
         case _:
             return []

@@ -22,6 +22,7 @@ from autodispatch._ir.program import (
     Program,
     Read,
     Repeat,
+    Slice,
     Statement,
     SumRows,
     Symbol,
@@ -156,6 +157,12 @@ class _Checker:
                 _require(
                     -1 <= entries.min() <= entries.max() < source.width, "entries are features"
                 )
+            case Slice(target, source, column):
+                is_ready = not statement.stores or target in self.assigned
+                _require(_is_whole(target) and is_ready, "a slice goes to a new or a reserved tile")
+                _require(target.dtype == source.dtype, "a slice keeps its dtype")
+                varies = (isinstance(n, Tile | View) or n in (ROW, MEMBER) for n in nodes([column]))
+                _require(column.width == 1 and not any(varies), "all rows slice one column")
             case Total(_, value):
                 _require((value.dtype, value.width) == (WIDE, 1), "a total is of one float64")
             case Read(tile, location) | Write(tile, location):

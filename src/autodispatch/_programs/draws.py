@@ -8,7 +8,7 @@ row and the place into 64 bits, under round keys made of the key and the call.
 import math
 
 from autodispatch._ir.builder import Builder
-from autodispatch._ir.expr import INDEX, WIDE, Expr, cast, cos, log, sqrt
+from autodispatch._ir.expr import INDEX, WIDE, Expr, Value, cast, cos, log, sqrt
 from autodispatch._ir.program import ITERATION, ROW, Feature, Tile
 
 BITS = 32
@@ -39,7 +39,7 @@ class Draws:
         self.key = p.vector(f"key{suffix}", 2, dtype=INDEX, kept=True)
         self.count = p.vector(f"count{suffix}", 1, dtype=WIDE, kept=True)
 
-    def __call__(self, distribution: str, place: int, width: int) -> Tile:
+    def __call__(self, distribution: str, place: Value, width: int) -> Tile:
         p, call = self.p, cast(self.count.view(), INDEX) + ITERATION
         first, second = self.key.scalars()
         low = _mixed(first + call)

@@ -6,9 +6,8 @@ Part i is the operand `weights{i}`, and argument i is `x{i}`. No name comes from
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from autodispatch._graph.cotangents import Pullback
 from autodispatch._graph.graph import Footprint, Graph
-from autodispatch._graph.lowering import Sum
+from autodispatch._graph.linear import Pullback, Sum
 from autodispatch._graph.node import REAL, Node
 from autodispatch._ir.builder import Builder
 from autodispatch._ir.expr import Expr
@@ -56,6 +55,16 @@ class Leaves:
         if name in self.given:
             return self.given[name]
         return self.p.read(self.arguments[name], row=self.row)
+
+    def has_windows(self, leaf: Node) -> bool:
+        return leaf.op == "draw" or leaf.attrs[0] not in self.given
+
+    def window(self, leaf: Node, start: Expr, width: int) -> Expr:
+        """Part of a draw or an argument."""
+        if leaf.op == "draw" and self.draws is not None:
+            distribution, place = leaf.attrs
+            return self.draws(distribution, start + place, width)
+        return self.p.read(self.arguments[leaf.attrs[0]], width, row=self.row, column=start)
 
 
 class JoinedGradient:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from autodispatch._graph.cotangents import vjp
 from autodispatch._graph.graph import Graph
 from autodispatch._graph.lowering import Lowering
-from autodispatch._graph.node import cast, equal, iota, is_nan, placeholder, where, zeros
+from autodispatch._graph.node import REAL, cast, equal, iota, is_nan, placeholder, where, zeros
 from autodispatch._ir.builder import Builder
 from autodispatch._ir.expr import FLAG, INDEX
 from autodispatch._ir.problem import Task
@@ -35,8 +35,11 @@ class Forward(GraphTask):
 
     def write(self, p: Builder) -> None:
         nodes = [cast(y, INDEX) if y.dtype == FLAG else y for y, _ in self.graph.results]
-        for i, tile in enumerate(Lowering(p, self.declare(p), nodes).write()):
-            p.write(p.rows(f"y{i}", tile.width, "write", tile.dtype), tile)
+        lowering = Lowering(p, self.declare(p), nodes)
+        dtypes = ("" if y.dtype == REAL else y.dtype for y in nodes)
+        lowering.write_to(
+            [p.rows(f"y{i}", nodes[i].width, "write", dtype) for i, dtype in enumerate(dtypes)]
+        )
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,8 @@ class Vjp(GraphTask):
         if numbers:
             sums = JoinedGradient(p, dict(enumerate(graph.parts))).sums(pullback, numbers)
         pulled = [pullback.inputs.get(x) or zeros(x.width) for x in inputs]
-        for i, tile in zip(self.by, Lowering(p, leaves, pulled, sums).write(), strict=True):
-            p.write(p.rows(f"dx{i}", tile.width, "write"), tile)
+        lowering = Lowering(p, leaves, pulled, sums)
+        lowering.write_to([p.rows(f"dx{i}", graph.arguments[i].width, "write") for i in self.by])
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from autodispatch._graph.graph import Graph, Port, Result
-from autodispatch._graph.node import placeholder
+from autodispatch._graph.loop import body_of
+from autodispatch._graph.node import Node, ancestry, placeholder
 from autodispatch._graph.trace import Trace, current_trace
 from autodispatch._graph.tracing.traced import Traced, lift
 
@@ -37,8 +38,13 @@ def define(body: Callable[..., Any], ports: Sequence[Port], dtype: str) -> Defin
 
 
 def _multiply_adds(definition: Definition) -> int:
-    nodes = definition.graph.nodes
-    return sum(node.args[1].width if node.op == "dense" else node.width for node in nodes)
+    return sum(map(_cost, definition.graph.nodes))
+
+
+def _cost(node: Node) -> int:
+    if node.op == "scan":
+        return body_of(node).length * sum(map(_cost, ancestry(body_of(node).results)))
+    return node.args[1].width if node.op == "dense" else node.width
 
 
 def _run(body: Callable[..., Any], ports: Sequence[Port], trace: Trace) -> Definition:

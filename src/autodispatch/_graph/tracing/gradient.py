@@ -3,7 +3,7 @@
 from typing import Any
 
 from autodispatch._graph.derivatives import KINK_WARNING, by_forward, by_reverse, passes_through
-from autodispatch._graph.node import REAL
+from autodispatch._graph.node import REAL, ancestry
 from autodispatch._graph.trace import current_trace, refusal
 from autodispatch._graph.tracing.traced import Traced, real
 
@@ -25,6 +25,11 @@ def grad(y: Any, x: Any) -> Any:
             "of one; pass that, and not a value worked out from it"
         )
     y = real(y)
+    if trace.loops and any(node.op == "variable" for node in ancestry([y.node])):
+        raise refusal(
+            "ad.grad cannot see how a scan's carry and x depend on an argument; take it after the "
+            "scan, or in an ad.function of its own that the body calls"
+        )
     # The slope of a relu shows that y is a derivative already.
     if KINK_WARNING not in trace.warnings and passes_through(y.node, argument, ("step", "leak")):
         trace.warnings.append(KINK_WARNING)

@@ -72,6 +72,7 @@ class Traced(NDArrayOperatorsMixin):
     def __init__(self, node: Node, shape: Shape, origin: tuple[Node, Array] | None = None) -> None:
         self._node, self.shape, self._origin = node, shape, origin
         self._trace = current_trace.get()
+        self._loops = self._trace.loops if self._trace else ()
         #: The live arrays that would share its memory in NumPy, if there have been any.
         self._views: WeakValueDictionary[int, Traced] | None = None
 
@@ -81,6 +82,11 @@ class Traced(NDArrayOperatorsMixin):
             raise refusal(
                 "this traced value was kept from the body of a function, and means nothing outside "
                 "it; return it from that function, or pass it to this one as an argument"
+            )
+        if self._trace and self._trace.loops[: len(self._loops)] != self._loops:
+            raise refusal(
+                "this traced value was kept from the body of a scan, and means nothing outside it; "
+                "return it from that body, in the carry or in y"
             )
         return self._node
 
@@ -135,6 +141,8 @@ class Traced(NDArrayOperatorsMixin):
         """x += y. Other names for x see the change, as in NumPy, unless x is a single number."""
         if not self.shape:
             return result
+        if result._loops != self._loops:
+            raise refusal("a scan's body cannot change an array from outside; put it in the carry")
         if result.shape != self.shape:
             raise ValueError(f"an array of shape {self.shape} cannot take {result.shape} in place")
         if self._views is not None and len(self._views) > 1:

@@ -13,6 +13,7 @@ import numpy as np
 from autodispatch._graph.graph import Footprint, Graph
 from autodispatch._graph.layout import is_stored
 from autodispatch._graph.listing import Listing, graph_of, listing_of
+from autodispatch._graph.loop import LOOP, body_of
 from autodispatch._graph.node import FLOATS, REAL, Node, require, values_of
 from autodispatch._interop import limits
 from autodispatch._interop.files.entries import TENSORS, Entry, Fields
@@ -93,6 +94,16 @@ OPERATIONS = {
     "max": _Operation([1]),
     "dense": _plain([2, 3], transposed=Entry.flag),
     "index_guard": _plain([1], length=Entry.whole),
+    "scan": _plain(
+        range(1, limits.MAX_GRAPH_LINKS),
+        length=Entry.whole,
+        reverse=Entry.flag,
+        carries=Entry.whole,
+        sequences=Entry.whole,
+        shared=Entry.whole,
+    ),
+    "variable": _plain([0], number=Entry.whole),
+    **dict.fromkeys(("final", "history", "stacked", "summed"), _plain([1], number=Entry.whole)),
 }
 
 
@@ -127,6 +138,8 @@ def read(entry: Entry, parts: Sequence[Footprint], dtype: str) -> Graph:
         graph.results and all(node.dtype in (REAL, INDEX, FLAG) for node, _ in graph.results),
         "there are results, each of reals, indices or flags",
     )
+    for loop in (node for node in graph.nodes if node.op == "scan"):
+        limits.at_most(body_of(loop).n_steps, limits.MAX_LOOP_STEPS, "steps in a loop")
     return graph
 
 
@@ -152,7 +165,8 @@ def _shape(entry: Entry) -> list[int]:
 
 
 def _read_node(entry: Entry, place: int) -> list[Any]:
-    op, dtype = entry.word("op", OPERATIONS), entry.word("dtype", _DTYPES)
+    op = entry.word("op", OPERATIONS)
+    dtype = entry.word("dtype", [LOOP] if op == "scan" else _DTYPES)
     places, width = entry.wholes("of", 0, place), entry.whole("width", 1, 2**63)
     require(len(places) in OPERATIONS[op].n_args, f"{op} has its number of arguments")
     entry.spend(len(places), limits.MAX_GRAPH_LINKS, "links between nodes")
@@ -167,6 +181,10 @@ def _spend_values(entry: Entry, count: int) -> None:
 
 def _admit(entry: Entry, op: str, args: Sequence[Node], width: int) -> None:
     """Before a node is built. Simplifying could take any time, so most is refused as not done."""
+    if op == "scan":  # Loops may share a body in the file, but each is compiled with its own.
+        nested = sum(body_of(node).n_nodes for node in args if node.op == "scan")
+        entry.spend(len(args) + nested, limits.MAX_GRAPH_LINKS, "nodes in the bodies of loops")
+        return
     x = args[0]
     if op == "join":
         require(sum(arg.width for arg in args) == width, "a join is as wide as its pieces")

@@ -27,6 +27,7 @@ from autodispatch._ir.program import (
     Product,
     Read,
     Repeat,
+    Slice,
     Statement,
     SumRows,
     Tile,
@@ -44,8 +45,8 @@ from autodispatch._routes.places import Array
 class Interpreter:
     """One call of a plan, on arrays of the module `xp`, shaped (slots, rows, width).
 
-    A tile is an array of shape (members, rows, width), where the first two axes may be 1. It is
-    never changed in place, so tiles may share memory with each other and with the caller.
+    A tile is an array of shape (members, rows, width), where the first two axes may be 1. Once
+    read it is never changed in place, so tiles may share memory with each other and the caller.
     """
 
     def __init__(
@@ -119,6 +120,8 @@ class Interpreter:
                     self._leaf(target)[...] += rows.sum(axis=1, keepdims=True)
                 case Gather():
                     self._gather(statement)
+                case Slice():
+                    self._slice(statement, *self._formulas(statement))
                 case Read(tile, location):
                     self._read(tile, location, self._formulas(statement))
                 case Write():
@@ -215,6 +218,13 @@ class Interpreter:
         self.values[statement.target] = (
             terms[..., 0] if is_copy else getattr(terms, statement.op)(3)
         )
+
+    def _slice(self, statement: Slice, source: Array, column: Array) -> None:
+        columns = slice(int(column), int(column) + statement.width)
+        if statement.stores:
+            self.values[statement.target][..., columns] = source
+        else:
+            self.values[statement.target] = source[..., columns]
 
     def _layer(self, matrix: Matrix) -> tuple[Array, Array]:
         vectors = self._vectors(matrix.operand)

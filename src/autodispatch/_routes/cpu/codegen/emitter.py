@@ -22,6 +22,7 @@ from autodispatch._ir.program import (
     Read,
     Reduction,
     Repeat,
+    Slice,
     SumRows,
     Symbol,
     Tile,
@@ -122,6 +123,8 @@ class Emitter(ABC):
                     self.sum_rows(statement)
                 case Gather():
                     self._gather(statement)
+                case Slice():
+                    self._slice(statement)
                 case Total(result, value):
                     total = self.totals + self.context.program.totals.index(result)
                     total.store(self.simd.add(total.load(), self.sum_over_rows(value)))
@@ -140,6 +143,7 @@ class Emitter(ABC):
                 case Repeat(counter, count, body):
                     with code.each(0, count) as index:
                         symbols[counter] = index.value
+                        self.context.leave_if_cancelled()
                         self.emit(body)
                 case Case(counter, index, body):
                     with code.when(Int(code, symbols[counter]).equals(index)):
@@ -190,6 +194,15 @@ class Emitter(ABC):
 
             (value,) = self.code.fold(n_terms - 1, 1, [term(0)], include)
             self.tile_at(statement.target, feature, row).store(value)
+
+    def _slice(self, statement: Slice) -> None:
+        """A pass, in which one side is some columns whose address is known only now."""
+        target, source, width = statement.target, statement.source, statement.width
+        whole = target if statement.stores else source
+        window = Tile(whole.dtype, width, whole.root)
+        column = Int(self.code, self.printer(Spot())(statement.column))
+        self._origins[window] = self.tile_at(whole, column)
+        self.map(Map(width, {window: source} if statement.stores else {target: window}))
 
     def _product_and_epilogue(self, statement: Product) -> None:
         """A cheap epilogue runs on the sums in registers.

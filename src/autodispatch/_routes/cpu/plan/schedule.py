@@ -27,6 +27,8 @@ _MOST_GROUPED_ROWS = 128
 _MOST_SLABS_PER_THREAD, _CHEAP = 8, 0.01
 #: Sums over many rows are split even on one thread, to bound their rounding error.
 _ROWS_PER_SUM, _MOST_SLABS = 1 << 16, 64
+#: So much scratch is allowed in any workspace, rather than run many times slower without it.
+_SLIGHT_BYTES = 4 << 20
 
 
 class Schedule(NamedTuple):
@@ -54,11 +56,16 @@ class Schedule(NamedTuple):
 def schedule(problem: Problem, machine: Machine, threads: int) -> Schedule:
     """In the form that the built-in estimates find quickest. No profile changes a route's bits."""
     _check_size(problem.task.program)
-    possible = forms(problem.rows, threads)
-    candidates = (_in_form(form, problem, machine, threads) for form in possible)
-    if not (fitting := [each for each in candidates if each is not None]):
+    candidates = (
+        _in_form(form, problem, machine, threads) for form in forms(problem.rows, threads)
+    )
+    if not (possible := [each for each in candidates if each is not None]):
         raise Declined("its scratch memory would exceed the workspace")
-    return min(fitting, key=lambda each: each.seconds)
+    room = max(machine.workspace_bytes, _SLIGHT_BYTES)
+    if fitting := [each for each in possible if each.geometry.scratch_bytes <= room]:
+        return min(fitting, key=lambda each: each.seconds)
+    # Tiles as wide as a long sequence. One row at a time needs the least.
+    return _in_form(Form.ONE_ROW, problem, machine, threads) or possible[0]
 
 
 def forms(rows: int, threads: int) -> list[Form]:

@@ -21,6 +21,7 @@ from autodispatch._ir.program import (
     Program,
     Read,
     Repeat,
+    Slice,
     Statement,
     SumRows,
     Symbol,
@@ -131,6 +132,8 @@ class Printer:
                 code.line(
                     f"thread_block.{method}({tiles}, {self._address(table)}, {op.title()}());"
                 )
+            case Slice():
+                self._slice(statement)
             case Total(result, value):
                 with self._each(1):
                     code.line(f"{result.name} += {self.values([value])[0]};")
@@ -158,6 +161,14 @@ class Printer:
                 with code.braces(f"if ({self.names[counter]} == {index})"):
                     self.block(body)
                 self.pending = self.pending | if_skipped
+
+    def _slice(self, statement: Slice) -> None:
+        target, source, width = statement.target, statement.source, statement.width
+        whole, part = (target, source) if statement.stores else (source, target)
+        with self._each(width):
+            (column,) = self.values([statement.column + whole.start])
+            ends = [f"{self.names[whole.root]}(r, {_feature(column, width)})", self._variable(part)]
+            self.code.line("{} = {};".format(*(ends if statement.stores else ends[::-1])))
 
     def _conditional(self, statement: When | While) -> None:
         """The vote is a barrier, so nothing is pending when the body starts or is skipped."""

@@ -1,0 +1,1 @@
+"""What is done to a loop: its derivatives, its checkpoints and its lowering."""

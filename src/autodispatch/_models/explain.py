@@ -66,7 +66,9 @@ def explain(
         raise TypeError(f"profile is {profile!r}; pass a Profile, the path of one, or None")
     trainee = trainee_of(network)
     if isinstance(model, Function):
-        problem = Problem(function_task(op, body_of(model).graph), rows)
+        body = body_of(model)
+        graph = body.training.graph if op == "step" and body.training else body.graph
+        problem = Problem(function_task(op, graph), rows)
     elif model is network:
         problem = standard_problem(op, net_of(model).structure, rows, trainee.n_slots)
     elif op in ("forward", "ode"):

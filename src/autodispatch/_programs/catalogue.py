@@ -17,15 +17,16 @@ from autodispatch._programs.training import Step
 OPS = "forward", "grad", "vjp", "jacobian", "step", "ode"
 
 
-def squared_error(structure: Structure) -> Criterion:
-    term = Term(supervised(chain_graph(structure), LOSSES["mse"]), (0,), structure.n_out)
+def squared_error(structure: Structure, train: bool = False) -> Criterion:
+    graph = chain_graph(structure, train=train)
+    term = Term(supervised(graph, LOSSES["mse"]), (0,), structure.n_out)
     return Criterion((term,), (structure.footprint,))
 
 
 @lru_cache(maxsize=512)
 def _standard_task(op: str, structure: Structure) -> Task:
     if op in ("grad", "step"):
-        return (Gradient if op == "grad" else Step)(squared_error(structure))
+        return (Gradient if op == "grad" else Step)(squared_error(structure, op == "step"))
     if op != "ode":
         return (Forward if op == "forward" else Vjp if op == "vjp" else Jacobian)(
             chain_graph(structure)

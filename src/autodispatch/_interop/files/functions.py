@@ -2,19 +2,17 @@
 
 from collections.abc import Sequence
 
-from autodispatch._interop.files import graphs
+from autodispatch._graph.graph import Graph
+from autodispatch._interop.files import graphs, streams
 from autodispatch._interop.files.entries import TENSORS, Entry, Fields
 from autodispatch._interop.files.networks import DTYPES
 from autodispatch._interop.files.saving import Saving
 from autodispatch._models.function.arguments import RESERVED
 from autodispatch._models.function.function import Function, function_of, names_of
-from autodispatch._models.parts.body import Body, Stream, body_of
+from autodispatch._models.parts.body import Body, body_of
 from autodispatch._models.parts.model import Model, trainee_of
 from autodispatch._models.parts.parameter import Parameter
 from autodispatch._models.parts.part import Part
-
-#: A count of draws is kept as a float64.
-_MOST_CALLS = 2**53
 
 
 def describe_parameter(parameter: Parameter, saving: Saving) -> Fields:
@@ -49,10 +47,17 @@ def describe(function: Function, saving: Saving) -> Fields:
         "lengths": _lengths(body.parts),
         "arguments": names_of(function),
         "returns_tuple": body.returns_tuple,
-        "graph": graphs.describe(body.graph),
+        **_describe_body(body, saving),
     }
-    if (stream := body.stream) is not None:
-        fields["draws"] = {"key": stream.key.tolist(), "count": int(saving.value(stream, "count"))}
+    if body.training is not None:
+        fields["training"] = _describe_body(body.training, saving)
+    return fields
+
+
+def _describe_body(body: Body, saving: Saving) -> Fields:
+    fields = {"graph": graphs.describe(body.graph)}
+    if body.stream is not None:
+        fields["draws"] = streams.describe(body.stream, saving)
     return fields
 
 
@@ -61,17 +66,25 @@ def read(entry: Entry) -> Function:
     if not all(part.has_dtype and part.dtype.name == dtype for part in parts):
         raise ValueError(f"its {entry.path}parts are not all {dtype}, as the function is")
     entry.checked("lengths", lambda lengths: lengths == _lengths(parts), "those of its parts")
-    graph = graphs.read(entry.entry("graph"), [part.footprint for part in parts], dtype)
     names, returns_tuple = entry.texts("arguments"), entry.flag("returns_tuple")
+    body = _read_body(entry, parts, dtype, returns_tuple)
+    graph = body.graph
     if not len(names) == len(set(names) - set(RESERVED)) == len(graph.arguments):
         raise ValueError(f"its {entry.path}arguments are not one free name for each argument")
     if len(graph.results) > 1 and not returns_tuple:
         raise ValueError(f"its {entry.path}graph has several results, but it returns no tuple")
-    stream = _read_stream(entry.entry("draws")) if graph.draws else None
-    return function_of(Body(graph, parts, stream, returns_tuple), names, entry.text("name"))
+    if "training" in entry:
+        body.training = _read_body(entry.entry("training"), parts, dtype, returns_tuple)
+        if _ends(body.training.graph) != _ends(graph):
+            raise ValueError(f"its {entry.path}training has other arguments or results than it has")
+    return function_of(body, names, entry.text("name"))
 
 
-def _read_stream(entry: Entry) -> Stream:
-    if len(key := entry.wholes("key", 0, 2**32)) != 2:
-        raise ValueError(f"its {entry.path}key has {len(key)} words, not 2")
-    return Stream(key, entry.whole("count", 0, _MOST_CALLS))
+def _read_body(entry: Entry, parts: Sequence[Part], dtype: str, returns_tuple: bool) -> Body:
+    graph = graphs.read(entry.entry("graph"), [part.footprint for part in parts], dtype)
+    stream = streams.read(entry.entry("draws")) if graph.draws else None
+    return Body(graph, parts, stream, returns_tuple)
+
+
+def _ends(graph: Graph) -> list[object]:
+    return [graph.arguments, *((node.dtype, shape) for node, shape in graph.results)]

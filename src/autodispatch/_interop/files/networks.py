@@ -1,7 +1,7 @@
 """Chains and ensembles in a file."""
 
 from autodispatch._interop import limits
-from autodispatch._interop.files import layers
+from autodispatch._interop.files import layers, streams
 from autodispatch._interop.files.entries import Entry, Fields
 from autodispatch._interop.files.saving import Saving
 from autodispatch._models.ensemble.ensemble import Ensemble
@@ -20,6 +20,8 @@ def describe(network: Network, saving: Saving) -> Fields:
     fields: Fields = {"dtype": net.dtype.name, "layers": described}
     if net.structure.frozen:
         fields["frozen"] = net.structure.frozen
+    if net.masks is not None:
+        fields["masks"] = streams.describe(net.masks, saving)
     if net.columns is not None:
         fields["columns"] = net.columns
     if net.members:
@@ -41,6 +43,8 @@ def read(entry: Entry) -> Chain | Ensemble:
     net = net_of(network)
     if ensemble is not None:
         net.diverged = tuple(sorted(set(ensemble.wholes("diverged", 0, len(chains)))))
+    if structure.has_dropout:
+        net.masks = streams.read(entry.entry("masks"), axes)
     if "frozen" in entry:
         net.freeze(entry.wholes("frozen", 0, len(structure.layers)))
     if "columns" in entry:
@@ -50,4 +54,4 @@ def read(entry: Entry) -> Chain | Ensemble:
                 f"its columns are {limits.quoted(net.columns)}, not a name for each of "
                 f"{net.structure.n_in} features"
             )
-    return network
+    return type(network)._of(net)  # It keeps the stream of masks at hand.

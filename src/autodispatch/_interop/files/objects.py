@@ -13,8 +13,9 @@ from autodispatch._models.function.cells import GRU, LSTM
 from autodispatch._models.function.function import Function
 from autodispatch._models.nn.network import Network
 from autodispatch._models.ode.model import NeuralODE
-from autodispatch._models.parts.body import body_of
+from autodispatch._models.parts.body import Stream, body_of
 from autodispatch._models.parts.model import Model, trainee_of
+from autodispatch._models.parts.net import net_of
 from autodispatch._models.parts.parameter import Parameter
 from autodispatch._models.train.optimizers import SGD, Adam, AdamW, Optimizer, updater_of
 
@@ -37,8 +38,17 @@ def _weights(model: Model) -> list[Changing]:
     return [(part, "resident") for part in trainee_of(model).parts]
 
 
+def _counts(*streams: Stream | None) -> list[Changing]:
+    return [(stream, "count") for stream in streams if stream is not None]
+
+
+def _weights_and_masks(network: Network) -> list[Changing]:
+    return _weights(network) + _counts(net_of(network).masks)
+
+
 def _draws(function: Function) -> list[Changing]:
-    return [] if (stream := body_of(function).stream) is None else [(stream, "count")]
+    body = body_of(function)
+    return _counts(body.stream, body.training.stream if body.training else None)
 
 
 def _optimizer(cls: type[Optimizer]) -> Kind:
@@ -55,7 +65,7 @@ def _optimizer(cls: type[Optimizer]) -> Kind:
 RULES: dict[str, type[Optimizer]] = {"SGD": SGD, "Adam": Adam, "AdamW": AdamW}
 OPTIMIZERS = {name: _optimizer(cls) for name, cls in RULES.items()}
 MODELS = {
-    "Network": Kind(_any(Network), networks.describe, networks.read, _weights),
+    "Network": Kind(_any(Network), networks.describe, networks.read, _weights_and_masks),
     "Parameter": Kind(
         _any(Parameter), functions.describe_parameter, functions.read_parameter, _weights
     ),

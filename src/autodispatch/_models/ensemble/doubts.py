@@ -10,7 +10,7 @@ from autodispatch._routes.places import Array
 
 def doubt_clones(net: Net, optimizer: Any, arguments: tuple[Any, ...]) -> None:
     """Warn if nothing in a training on these converted arguments would set the members apart."""
-    if len(net.blueprints) == 1 or net.diverged or net.resident.home is not None:
+    if len(net.blueprints) == 1 or net.masks or net.diverged or net.resident.home is not None:
         return
     per_member = [net.resident.on(None), np.atleast_1d(getattr(optimizer, "lr", 0))]
     if arguments[0]:

@@ -13,6 +13,7 @@ from autodispatch._models.ensemble.memberwise import fit_in_turn, member_of
 from autodispatch._models.inputs import columns
 from autodispatch._models.nn.chain import Chain
 from autodispatch._models.nn.network import Network
+from autodispatch._models.parts.body import Stream
 from autodispatch._models.parts.net import Net, net_of
 from autodispatch._models.parts.part import refuse_in_a_body
 from autodispatch._models.supervised.fitting import Examples, FitArguments
@@ -50,7 +51,8 @@ class Ensemble(Network):
                     f"{members[0].frozen}; freeze the same layers in all"
                 )
         vectors = np.stack([net.resident.on(None) for net in nets])
-        self._adopt(Net(nets[0].structure, [net.blueprints[0] for net in nets], vectors))
+        masks = nets[0].masks and Stream.joining([net.masks for net in nets if net.masks])
+        self._adopt(Net(nets[0].structure, [net.blueprints[0] for net in nets], vectors, masks))
         self._net.columns = columns.shared([net.columns for net in nets])
 
     def __repr__(self) -> str:
@@ -77,7 +79,11 @@ class Ensemble(Network):
         """The members frozen because training turned non-finite. Assigning `params` thaws them."""
         return list(self._net.diverged)
 
-    def __call__(self, x: Any, out: Any = None, *, per_member: bool = False) -> Array:
+    def __call__(
+        self, x: Any, out: Any = None, *, per_member: bool = False, train: bool | None = None
+    ) -> Array:
+        if train is not None:
+            return self._call(bool(per_member), x, out, train)
         y = self._forward.call(self._net, bool(per_member), x, out)
         return y if out is None else out
 

@@ -61,6 +61,10 @@ class FunctionCalls:
             )
         return Supervised(graph)
 
+    @cached_property
+    def in_training(self) -> Supervised:
+        return Supervised(self.supervised.graph, is_training=True)
+
 
 #: Shared, so that a short-lived function does not decide everything anew.
 calls_for = lru_cache(maxsize=256)(FunctionCalls)

@@ -22,9 +22,10 @@ from autodispatch._models.inputs.caution import warn
 from autodispatch._models.parts.blending import blend
 from autodispatch._models.parts.body import Bodied, Body
 from autodispatch._models.parts.model import Model
+from autodispatch._models.parts.modes import check_train, drops
 from autodispatch._models.parts.trainee import Trainee
 from autodispatch._models.supervised.model import LossLike, SingleLearner
-from autodispatch._models.supervised.source import Supervised
+from autodispatch._models.supervised.source import Mode, Supervised
 from autodispatch._models.train.optimizers import Optimizer, without_state
 from autodispatch._models.train.penalty import Penalty
 from autodispatch._routes.places import Array
@@ -75,7 +76,11 @@ class Function(Bodied, SingleLearner):
         self._calls = calls_for(body.graph, tuple(names), body.returns_tuple)
         self._forward, self._parts = self._calls.forward, body.parts
         self._gives_flags = any(result.node.dtype == FLAG for result in body.graph.results)
-        self._is_plain = body.stream is None and not self._gives_flags
+        self._is_plain = body.stream is None and body.training is None and not self._gives_flags
+        #: The same function with its Dropout acting, if it has any.
+        self._dropping: Function | None = (
+            function_of(body.training, names, name) if body.training else None
+        )
         for part in body.parts:
             part.watchers.add(self)
 
@@ -111,10 +116,21 @@ class Function(Bodied, SingleLearner):
     def _supervised(self) -> Supervised:  # type: ignore[override]
         return self._calls.supervised
 
+    @property
+    def _training(self) -> Mode:
+        function = self._dropping or self
+        return Mode(function._calls.in_training, function._stream)
+
     def __call__(self, /, *arguments: Any, rows: int | None = None, **named: Any) -> Any:
-        """`rows` gives rows to a call whose arguments are all shared."""
+        """`rows` gives rows to a call whose arguments are all shared.
+
+        Dropout acts only within a `step` or a `fit`, unless it is given `train=True` or `False`.
+        """
         if self._is_plain and not named:
             return self._forward.call(rows, None, *self._parts, *arguments)
+        check_train(train := named.pop("train", None))
+        if self._dropping is not None and drops(train):
+            return self._dropping(*arguments, rows=rows, **named)
         arguments, is_traced = (
             self._calls.arguments.in_order(arguments, named),
             current_settings().defining,
@@ -188,7 +204,9 @@ class Function(Bodied, SingleLearner):
                 f"mean needs one float for each row, but {self.__name__} gives shapes "
                 f"{[result.shape for result in results]}; return one number, as with np.sum"
             )
-        return Terms((self._body,), (self._calls.arguments,))
+        return Terms(
+            (self._body,), (self._calls.arguments,), self._dropping and self._dropping._terms
+        )
 
     def mean(self, /, *arguments: Any, rows: int | None = None, **named: Any) -> Objective:
         """The mean of its result over the rows, to evaluate, differentiate or minimise."""
@@ -229,6 +247,7 @@ class Function(Bodied, SingleLearner):
         penalty: Penalty | None = None,
         optimizer: Optimizer | None = None,
         wrt: Any = None,
+        train: bool | None = None,
     ) -> None:
         """Compile and decide now, for calls in which every argument has `batch` rows.
 
@@ -242,7 +261,7 @@ class Function(Bodied, SingleLearner):
             twin, given = self.copy(), self._calls.arguments.zeros(rows)
             with untraced(), suppress(DivergenceError):
                 if op == "forward":
-                    twin(*given)
+                    twin(*given, train=train)
                 elif op in ("jacobian", "hessian"):
                     getattr(twin, op)(*given, wrt=wrt)
                 elif op == "vjp":

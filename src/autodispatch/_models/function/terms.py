@@ -107,8 +107,15 @@ class Selection(NamedTuple):
 
 
 class Terms:
-    def __init__(self, bodies: tuple[Body, ...], arguments: tuple[Arguments, ...]) -> None:
-        self.bodies, self.arguments = bodies, arguments
+    """Steps and fits use the `training` terms, if Dropout makes those others."""
+
+    def __init__(
+        self,
+        bodies: tuple[Body, ...],
+        arguments: tuple[Arguments, ...],
+        training: "Terms | None" = None,
+    ) -> None:
+        self.bodies, self.arguments, self.training = bodies, arguments, training
         self.streams = [body.stream for body in bodies if body.stream is not None]
         self._selections: dict[object, Selection] = {}
         self._sums: dict[Terms, Terms] = {}
@@ -125,7 +132,10 @@ class Terms:
                 raise TypeError(
                     f"cannot add {' and '.join(dtypes)} objectives; give both functions one dtype"
                 )
-            found = Terms(self.bodies + other.bodies, self.arguments + other.arguments)
+            training = None
+            if self.training or other.training:
+                training = (self.training or self).plus(other.training or other)
+            found = Terms(self.bodies + other.bodies, self.arguments + other.arguments, training)
             _remember(self._sums, other, found)
         return found
 

@@ -14,7 +14,7 @@ from autodispatch._models.inputs import checks, columns
 from autodispatch._models.parts.net import Net
 from autodispatch._models.parts.trainee import Trainee
 from autodispatch._models.supervised.layout import Rows
-from autodispatch._models.supervised.source import Supervised
+from autodispatch._models.supervised.source import Mode, Supervised
 from autodispatch._models.train.sources import Extents
 from autodispatch._programs.chains import chain_graph
 from autodispatch._programs.hessian import Hessian
@@ -25,10 +25,12 @@ from autodispatch._routes.places import Array
 
 
 class NetCalls(Supervised):
-    def __init__(self, structure: Structure, members: Shape) -> None:
-        super().__init__(chain_graph(structure), members)
+    def __init__(self, structure: Structure, members: Shape, is_training: bool = False) -> None:
+        self.drops = is_training and structure.has_dropout
+        super().__init__(chain_graph(structure, REAL, self.drops), members, is_training)
         self.structure = structure
-        self.forward, self.jacobian, self.vjp = _Forward(self), _Jacobian(self), _Vjp(self)
+        self.forward = (_DroppingForward if self.drops else _Forward)(self)
+        self.jacobian, self.vjp = _Jacobian(self), _Vjp(self)
 
     @cached_property
     def hessian(self) -> "_Hessian":
@@ -38,7 +40,8 @@ class NetCalls(Supervised):
         return parts[0].input(x)
 
     def graph_for(self, x_dtype: checks.Dtype) -> Graph:
-        return chain_graph(self.structure, REAL if x_dtype == self.dtype else x_dtype.name)
+        exact = REAL if x_dtype == self.dtype else x_dtype.name
+        return chain_graph(self.structure, exact, self.drops)
 
     @contextmanager
     def learning(self, trainee: Trainee, x: Any, validation: Any) -> Iterator[tuple[Any, Any]]:
@@ -64,6 +67,12 @@ class NetCalls(Supervised):
 calls_for = lru_cache(maxsize=256)(NetCalls)
 
 
+def modes_of(net: Net) -> tuple[Mode, Mode]:
+    """In training, and out of it."""
+    training = Mode(calls_for(net.structure, net.members, True), net.masks)
+    return training, Mode(calls_for(net.structure, net.members))
+
+
 class _RowCall(Compiled):
     """Its arguments begin with (net, per_member, x)."""
 
@@ -79,10 +88,10 @@ class _RowCall(Compiled):
 
 
 class _Forward(_RowCall):
-    def trace(self, net: Net, per_member: bool, x: Any, out: Any) -> Any:
+    def trace(self, net: Net, per_member: bool, x: Any, out: Any, train: Any = None) -> Any:
         if out is not None:
             raise TypeError("the body of a function cannot write into out; leave it out")
-        return net.traced(x, per_member)
+        return net.traced(x, per_member, train)
 
     def convert(self, net: Net, per_member: bool, x: Any, out: Any) -> tuple[Any, ...]:
         array = net.input(x)
@@ -98,6 +107,20 @@ class _Forward(_RowCall):
             return Binding(problem, {**operands, "y0": out}, out, x.place)
         y = New("y0", (*self.members, *rows.shape, self.calls.n_out))
         return Binding(problem, operands, y, x.place)
+
+
+class _DroppingForward(_Forward):
+    """(net, per_member, x, out, key, count)"""
+
+    def convert(self, *arguments: Any) -> tuple[Any, ...]:
+        return *super().convert(*arguments[:4]), *arguments[4:]
+
+    def bind(self, *arguments: Any) -> Binding:
+        plain, (key, count) = super().bind(*arguments[:4]), arguments[4:]
+        return plain._replace(
+            problem=plain.problem._replace(extents=(*plain.problem.extents, ("count", 1, 1))),
+            operands={**plain.operands, "key": key, "count": count},
+        )
 
 
 class _Jacobian(_RowCall):

@@ -10,6 +10,7 @@ from autodispatch._dispatch.residency import Resident
 from autodispatch._models.inputs import checks
 from autodispatch._models.nn.network import Network, Weights
 from autodispatch._models.parts.blueprints import initial_weights, structure_of
+from autodispatch._models.parts.body import Stream
 from autodispatch._models.parts.layers import (
     Activation,
     AnyLayer,
@@ -26,8 +27,9 @@ from autodispatch._routes.places import Array
 class Chain(Network, SingleLearner):
     """`Dense`, `LayerNorm`, `Dropout`, `Residual`, `Scale` and `Clip` layers, one after another.
 
-    Layers that carry no weights get Glorot-uniform ones from `seed`, and zero biases. Results
-    follow `x`: NumPy arrays and float losses for host input, CuPy arrays for GPU input.
+    Layers that carry no weights get Glorot-uniform ones from `seed`, and zero biases. Dropout's
+    masks follow it too. Results follow `x`: NumPy arrays and float losses for host input, CuPy
+    arrays for GPU input.
     """
 
     def __init__(self, *layers: AnyLayer, dtype: Any = "float32", seed: Any = None) -> None:
@@ -72,8 +74,13 @@ class Chain(Network, SingleLearner):
         layers = self._net.blueprints[0]
         return with_each_weighted(layers, lambda layer: layer.with_weights(*pairs.pop(0)))
 
-    def __call__(self, x: Any, out: Any = None) -> Array:
-        """(..., n_in) -> (..., n_out), into `out` if it is given."""
+    def __call__(self, x: Any, out: Any = None, *, train: bool | None = None) -> Array:
+        """(..., n_in) -> (..., n_out), into `out` if it is given.
+
+        Dropout acts only within a `step` or a `fit`, unless `train` is True or False.
+        """
+        if train is not None:
+            return self._call(False, x, out, train)
         y = self._forward.call(self._net, False, x, out)
         return y if out is None else out
 
@@ -97,8 +104,10 @@ class Chain(Network, SingleLearner):
 
 
 def _net_of(layers: Layers, dtype: str, seed: Any) -> Net:
-    structure = structure_of(layers, dtype)
-    return Net(structure, [without_weights(layers)], initial_weights(layers, structure, seed))
+    structure, rng = structure_of(layers, dtype), np.random.default_rng(seed)
+    vector = initial_weights(layers, structure, rng)
+    masks = Stream(rng.integers(2**32, size=2)) if structure.has_dropout else None
+    return Net(structure, [without_weights(layers)], vector, masks)
 
 
 def chain_of(net: Net) -> Chain:

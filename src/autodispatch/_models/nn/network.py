@@ -7,13 +7,14 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from autodispatch._dispatch.settings import untraced
+from autodispatch._dispatch.settings import current_settings, untraced
 from autodispatch._errors import DivergenceError
 from autodispatch._graph.derivatives import KINK_WARNING
 from autodispatch._graph.graph import Shape
 from autodispatch._models.inputs import checks
-from autodispatch._models.nn.calls import NetCalls, calls_for
+from autodispatch._models.nn.calls import NetCalls, calls_for, modes_of
 from autodispatch._models.parts.blending import blend
+from autodispatch._models.parts.modes import check_train
 from autodispatch._models.parts.net import Net
 from autodispatch._models.supervised.model import Learner, LossLike
 from autodispatch._models.train.optimizers import Optimizer, without_state
@@ -24,7 +25,7 @@ Weights = tuple[tuple[Array, Array | None], ...]
 
 _OPS = ("forward", "loss", "grad", "vjp", "jacobian", "hessian", "step", "update", "blend")
 #: What `_adopt` sets, and so no pickle holds.
-_DERIVED = frozenset({"_net", "_trainee", "_supervised", "_forward"})
+_DERIVED = frozenset({"_net", "_trainee", "_supervised", "_training", "_forward"})
 
 
 class _Frozen(list[int]):
@@ -45,6 +46,7 @@ class Network(Learner):
     def _adopt(self, net: Net) -> None:
         self._net, self._supervised = net, calls_for(net.structure, net.members)
         self._forward = self._supervised.forward
+        self._training = modes_of(net)[0]
         self._own(net)
         net.watchers.add(self)
 
@@ -70,15 +72,29 @@ class Network(Learner):
         """All that the layers and the parameters do not say, a subclass's attributes included."""
         net, rest = self._net, {k: v for k, v in vars(self).items() if k not in _DERIVED}
         own = {"_columns": net.columns, "_diverged": net.diverged, "_token": net.token}
-        return {**rest, **own, "_frozen": net.structure.frozen}
+        return {**rest, **own, "_frozen": net.structure.frozen, "_masks": net.masks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         net, state = self._net, dict(state)
         net.columns, net.diverged = state.pop("_columns", None), state.pop("_diverged", ())
         net.claim(state.pop("_token", net.token))
         net.freeze(state.pop("_frozen", ()))
+        net.masks = state.pop("_masks", net.masks)
         vars(self).update(state)
-        self._own(net)
+        self._adopt(net)
+
+    def _call(self, per_member: bool, x: Any, out: Any, train: Any) -> Array:
+        """With the caller's say on whether Dropout acts."""
+        net = self._net
+        check_train(train)
+        if current_settings().defining:
+            return self._forward.trace(net, per_member, x, out, train)
+        if train and net.masks is not None:
+            forward = calls_for(net.structure, net.members, True).forward
+            y = forward.call(net, per_member, x, out, *net.masks.take())
+        else:
+            y = self._forward.call(net, per_member, x, out)
+        return y if out is None else out
 
     @property
     def frozen(self) -> list[int]:
@@ -144,6 +160,7 @@ class Network(Learner):
         penalty: Penalty | None = None,
         optimizer: Optimizer | None = None,
         wrt: str = "both",
+        train: bool | None = None,
     ) -> None:
         """Compile and decide now, so that no later call of this kind on `batch` rows pauses.
 
@@ -161,7 +178,9 @@ class Network(Learner):
         for dtype, rows in product(dtypes, 2 * shapes):
             twin, x = self.copy(), np.zeros((*rows, calls.n_in), dtype)
             with untraced(), suppress(DivergenceError):
-                if op == "forward":
+                if op == "forward" and train:
+                    twin._call(False, x, None, train)
+                elif op == "forward":
                     calls.forward.call(self._net, False, x, None)
                 elif op in ("jacobian", "hessian"):
                     getattr(calls, op).call(self._net, False, x)

@@ -13,12 +13,20 @@ from autodispatch._graph.listing import digest, graph_of, listing_of
 from autodispatch._graph.tracing.definition import define
 from autodispatch._models.inputs.caution import warn
 from autodispatch._models.parts.model import Model, trainee_of
+from autodispatch._models.parts.modes import tracing
 from autodispatch._models.parts.part import Part
 from autodispatch._routes.places import Array
 
 
+def _key_of(entropy: bytes) -> Array:
+    return np.frombuffer(hashlib.sha256(entropy).digest(), "<u4", 2)
+
+
 class Stream:
-    """A function's random numbers: `key` is two 32-bit words, and `count` its calls and steps."""
+    """A model's random numbers: `key` is two 32-bit words, and `count` its calls and steps.
+
+    An ensemble has a key for each member.
+    """
 
     def __init__(self, key: Any, count: float = 0) -> None:
         self.key, self.count = np.array(key, np.int64), float(count)
@@ -26,9 +34,17 @@ class Stream:
     @staticmethod
     def of(graph: Graph, seed: int | None) -> "Stream":
         entropy = secrets.token_hex() if seed is None else str(seed)
-        return Stream(
-            np.frombuffer(hashlib.sha256(digest(graph) + entropy.encode()).digest(), "<u4", 2)
-        )
+        return Stream(_key_of(digest(graph) + entropy.encode()))
+
+    @staticmethod
+    def joining(streams: Sequence["Stream"]) -> "Stream":
+        """For members, whose keys differ even if they are copies of one chain."""
+        states = ([i, each.key.tolist(), each.count] for i, each in enumerate(streams))
+        return Stream([_key_of(repr(state).encode()) for state in states])
+
+    def forked(self, members: int | slice = slice(None)) -> "Stream":
+        """One that goes on by itself, perhaps for only some members."""
+        return Stream(self.key[members], self.count)
 
     def take(self, n_calls: int = 1) -> tuple[Array, float]:
         """The operands for the next call, after which `n_calls` are used up."""
@@ -38,12 +54,20 @@ class Stream:
 
 
 class Body:
-    """`owners` keeps the parts' public objects alive. Only a graph that draws has a `stream`."""
+    """`owners` keeps the parts' public objects alive. Only a graph that draws has a `stream`.
+
+    If it is another where Dropout acts, that is its `training` body, which has the same parts.
+    """
 
     def __init__(
-        self, graph: Graph, parts: Sequence[Part], stream: Stream | None, returns_tuple: bool
+        self,
+        graph: Graph,
+        parts: Sequence[Part],
+        stream: Stream | None,
+        returns_tuple: bool,
+        training: "Body | None" = None,
     ) -> None:
-        self.graph, self.parts, self.stream = graph, tuple(parts), stream
+        self.graph, self.parts, self.stream, self.training = graph, tuple(parts), stream, training
         self.refresh()
         self.owners: tuple[Model, ...] = tuple(part.owner() for part in parts)
         self.returns_tuple = returns_tuple
@@ -56,22 +80,31 @@ class Body:
     def traced(
         function: Callable[..., Any], ports: Sequence[Port], dtype: str, seed: int | None
     ) -> "Body":
-        with defining():
+        with defining(), tracing(is_training=False) as mode:
             graph, parts, returns_tuple, warnings = define(function, ports, dtype)
+
+        def body(graph: Graph, training: Body | None = None) -> Body:
+            stream = Stream.of(graph, seed) if graph.draws else None
+            return Body(graph, parts, stream, returns_tuple, training)
+
         for message in warnings:
             warn(message)
         for part in parts:
             part.settle(graph.dtype)
-        return Body(graph, parts, Stream.of(graph, seed) if graph.draws else None, returns_tuple)
+        if not mode.matters:
+            return body(graph)
+        with defining(), tracing(is_training=True):
+            return body(graph, body(define(function, ports, dtype).graph))
 
     def forked(self, owners: Sequence[Model] | None = None) -> "Body":
         """With a stream that goes on by itself, and perhaps with the parts of other `owners`."""
         parts = self.parts if owners is None else [trainee_of(each).parts[0] for each in owners]
-        stream = self.stream and Stream(self.stream.key, self.stream.count)
-        return Body(self.graph, parts, stream, self.returns_tuple)
+        stream = self.stream and self.stream.forked()
+        training = self.training and self.training.forked(owners)
+        return Body(self.graph, parts, stream, self.returns_tuple, training)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return listing_of(self.graph), self.owners, self.stream, self.returns_tuple
+        return listing_of(self.graph), self.owners, self.stream, self.returns_tuple, self.training
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         listing, owners, *rest = state

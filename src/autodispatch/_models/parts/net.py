@@ -11,12 +11,15 @@ import numpy as np
 from autodispatch._dispatch.residency import Resident
 from autodispatch._graph import layout
 from autodispatch._graph.graph import Shape
+from autodispatch._graph.trace import current_trace
 from autodispatch._graph.tracing.traced import Traced, real
 from autodispatch._models.inputs import checks, columns
 from autodispatch._models.parts.blueprints import constants_of
+from autodispatch._models.parts.body import Stream
 from autodispatch._models.parts.centring import exact_dtype
 from autodispatch._models.parts.layers import Layers, Scale
 from autodispatch._models.parts.model import Model, trainee_of
+from autodispatch._models.parts.modes import drops
 from autodispatch._models.parts.part import Part, refuse_in_a_body
 from autodispatch._programs.activations import Formula
 from autodispatch._programs.chains import Passage
@@ -44,16 +47,28 @@ def _signature(structure: Structure, members: Shape) -> str:
 
 
 class Net(Part):
-    """`blueprints` has each member's layers, without their weights."""
+    """`blueprints` has each member's layers, without their weights. Only Dropout has `masks`."""
 
     #: The names of the features, if it was fitted on a table that had them.
     columns: tuple[str, ...] | None = None
 
-    def __init__(self, structure: Structure, blueprints: Sequence[Layers], vector: Array) -> None:
+    def __init__(
+        self,
+        structure: Structure,
+        blueprints: Sequence[Layers],
+        vector: Array,
+        masks: Stream | None = None,
+    ) -> None:
         members = vector.shape[:-1]
         footprint = structure.footprint._replace(n_members=prod(members))
         super().__init__(footprint, _signature(structure, members), vector)
         self.structure, self.blueprints = structure, tuple(blueprints)
+        self.masks = masks
+
+    def copy(self) -> Self:
+        twin = super().copy()
+        twin.masks = self.masks and self.masks.forked()
+        return twin
 
     def entry(self, index: Any, what: str) -> int:
         """An index into the layers, counted from the start."""
@@ -109,7 +124,7 @@ class Net(Part):
         x = checks.real_array(x, "x")
         return places.contiguous(x, exact_dtype(x, self.dtype))
 
-    def traced(self, given: Any, per_member: bool) -> Traced:
+    def traced(self, given: Any, per_member: bool, train: bool | None = None) -> Traced:
         """Its call in the body of a function."""
         structure, number, x = self.structure, self.position_in_trace(), real(given)
         if x.shape[-1:] != (structure.n_in,) or (per_member and x.shape[:-1][:1] != self.members):
@@ -118,8 +133,9 @@ class Net(Part):
                 f"x has shape {x.shape} but {self!r} takes ({lead}, {structure.n_in}); a body is "
                 f"written for one row, and net([a, b]) joins single numbers"
             )
+        trace = current_trace.get() if structure.has_dropout and drops(train) else None
         outputs = [
-            Passage(structure, number, member)(row.node)
+            Passage(structure, number, member, trace.reserve_draws if trace else None)(row.node)
             for member in range(prod(self.members))
             for row in (x[member] if per_member else x).reshape(-1, structure.n_in)
         ]

@@ -51,10 +51,12 @@ def _with_own_loss(model: Graph, loss: OwnLoss, is_weighted: bool) -> Graph:
 class Supervised(Source):
     """(per_member, x, y, weight, loss, penalty, *parts, [key, count])
 
-    `loss` is a name or an `OwnLoss`. The model's parts come before any others that it has.
+    `loss` is a name or an `OwnLoss`. The model's parts come before any others that it has. If it
+    `is_training`, any Dropout in a loss of the caller's acts.
     """
 
-    def __init__(self, graph: Graph, members: Shape = ()) -> None:
+    def __init__(self, graph: Graph, members: Shape = (), is_training: bool = False) -> None:
+        self.is_training = is_training
         self.graph, self.members, self.dtype = graph, members, np.dtype(graph.dtype)
         self.n_in, self.n_out = graph.arguments[0].width, graph.results[0].node.width
 
@@ -86,6 +88,7 @@ class Supervised(Source):
         """The `loss` argument, those that follow the penalty, and whose draws those are."""
         own: Any = loss
         if isinstance(loss, Body):
+            loss = loss.training if self.is_training and loss.training else loss
             if self.members and parts[0] in loss.parts:
                 raise ValueError("the loss of an ensemble's members cannot call that ensemble")
             parts = (*parts, *(part for part in loss.parts if part not in parts))
@@ -173,6 +176,8 @@ class Supervised(Source):
         operands: dict[str, Argument | Array] = dict(zip(names, rest, strict=False))
         operands |= penalty_operands(penalty)
         shared = [(name, 1, 1) for name in [*operands][len(self.graph.parts) :]]
+        if self.members and self.graph.draws:
+            shared.remove(("key_0", 1, 1))  # Each member has its own masks.
         operands |= {"x0_0": x, "x1_0": y} | ({} if weight is None else {"x2_0": weight})
         bounds = {"x1_0": self._n_classes(loss) or 0} if layout.labels else {}
         extents, rows = (*layout.extents, *shared), (layout.rows.count,)
@@ -206,3 +211,10 @@ class Supervised(Source):
         (_, _, y, weight, loss), layout = arguments[:5], self.layout(*arguments[:5])
         if loss == "cross_entropy" and not layout.labels and self.n_out > 1:
             targets.doubt_sums(y, None if weight is None else weight.reshape(layout.weight) == 0)
+
+
+class Mode(NamedTuple):
+    """A model's loss, in training or out of it, and the stream that the model then draws from."""
+
+    source: Supervised
+    stream: Stream | None = None

@@ -14,10 +14,37 @@ KINK_WARNING = (
     "use tanh, silu, gelu or sin"
 )
 
+#: A product, and the (input, position) of each derivative that is taken of it, in order.
+_Partial = tuple[Node, tuple[tuple[str, int], ...]]
+
+
+class Partials:
+    """Forward passes, of which each mixed partial is made once: u_xt and u_tx share products."""
+
+    def __init__(self) -> None:
+        self._products: dict[_Partial, Node] = {}
+        self._meanings: dict[Node, _Partial] = {}
+
+    def along(self, y: Node, x: Node, position: int) -> Node:
+        """dy / dx[position]"""
+        wanted: dict[Node, _Partial] = {}
+        for node in ancestry([y]):
+            if node.op == "dense":
+                base, directions = self._meanings.get(node, (node, ()))
+                wanted[node] = base, tuple(sorted([*directions, (str(x.attrs), position)]))
+        seeds = {node: self._products[key] for node, key in wanted.items() if key in self._products}
+        seeds[x] = constant(np.arange(x.width) == position)
+        *products, tangent = jvp([*wanted, y], seeds)
+        for key, product in zip(wanted.values(), products, strict=True):
+            if product is not None:
+                self._products[key] = product
+                self._meanings.setdefault(product, key)
+        return tangent or zeros(y.width)
+
 
 def along(y: Node, x: Node, position: int) -> Node:
-    """dy / dx[position]"""
-    return jvp([y], {x: constant(np.arange(x.width) == position)})[0] or zeros(y.width)
+    """dy / dx[position], by itself."""
+    return Partials().along(y, x, position)
 
 
 def gradient(y: Node, x: Node, position: int) -> Node:
@@ -25,9 +52,10 @@ def gradient(y: Node, x: Node, position: int) -> Node:
     return vjp(layout.section(y, position, 1), literal(1), [x]).inputs.get(x) or zeros(x.width)
 
 
-def by_forward(y: Node, x: Node, positions: Array) -> Node:
+def by_forward(y: Node, x: Node, positions: Array, partials: Partials | None = None) -> Node:
     """The rows of dy / dx[positions], from one pass for each column."""
-    columns = layout.join(*(along(y, x, position) for position in positions))
+    partials = partials or Partials()
+    columns = layout.join(*(partials.along(y, x, int(position)) for position in positions))
     return layout.take(columns, np.arange(columns.width).reshape(-1, y.width).T)
 
 

@@ -32,10 +32,10 @@ _LINEAR = frozenset({"negative", "cast", "broadcast", "section", "join", "sum"})
 
 
 def jvp(roots: Sequence[Node], seeds: Mapping[Node, Node]) -> list[Tangent]:
-    """The roots' tangents, given those of some leaves."""
+    """The roots' tangents, given those of some leaves, or of any other nodes."""
     tangents, roots = dict(seeds), with_checkpoints(roots)
     loops: dict[Node, TangentLoop] = {}
-    for node in ancestry(roots):
+    for node in ancestry(roots, skip=seeds.__contains__):
         given = [tangents.get(arg) for arg in node.args]
         if node.op == "scan" and any(given):
             loops[node] = TangentLoop(node, given, jvp)

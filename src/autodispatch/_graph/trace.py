@@ -6,7 +6,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from autodispatch._graph.derivatives import Partials
 from autodispatch._graph.graph import Footprint
+
+#: Of a function that names none, and has no part with one.
+DEFAULT_DTYPE = "float32"
 
 
 @dataclass(eq=False)
@@ -17,6 +21,8 @@ class Trace:
     #: Whether `grad` keeps to forward mode, even where reverse mode looks cheaper.
     forward_only: bool = False
     used_reverse: bool = False
+    #: The forward passes that `grad` has made. None until it is first used.
+    partials: Partials | None = None
     parts: list[Any] = field(default_factory=list)
     footprints: list[Footprint] = field(default_factory=list)
     #: Random numbers that a row has drawn so far.

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from autodispatch._graph import layout
-from autodispatch._graph.node import Node
-from autodispatch._graph.tracing.traced import Traced, implements, lift, real
+from autodispatch._graph.node import REAL, Node
+from autodispatch._graph.tracing.traced import Traced, common_dtype, implements, lift, real
+from autodispatch._ir.expr import FLAG
 
 #: A smaller matrix is cheaper to multiply element by element.
 _FEWEST_ELEMENTS = 4
@@ -27,8 +28,13 @@ def _matmul(left: Any, right: Any) -> Any:
     a, b = lift(left), lift(right)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(-2, -b.ndim)]:
         raise ValueError(f"cannot multiply the shapes {a.shape} and {b.shape} as matrices")
+    dtype = common_dtype([a, b])
+    if dtype == FLAG:
+        return _matmul(real(a), b) > 0
+    if dtype == REAL:
+        a, b = real(a), real(b)
     if (stored := _as_stored(b)) is not None:
-        rows = real(a).reshape(-1, a.shape[-1])
+        rows = a.reshape(-1, a.shape[-1])
         products = (layout.dense(row.node, stored[0], None, stored[1]) for row in rows)
         return Traced(layout.join(*products), (*a.shape[:-1], b.shape[1]))
     if b.ndim <= 2 and _as_stored(a) is not None:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from autodispatch._graph.graph import Graph, Port, Result
 from autodispatch._graph.loop import body_of
 from autodispatch._graph.node import Node, ancestry, placeholder
-from autodispatch._graph.trace import Trace, current_trace
+from autodispatch._graph.pruning import pruned
+from autodispatch._graph.trace import DEFAULT_DTYPE, Trace, current_trace
 from autodispatch._graph.tracing.traced import Traced, lift
 
 #: Forward mode makes a pass for each input, so it is not even tried for more than these.
@@ -24,7 +25,11 @@ class Definition(NamedTuple):
 
 def define(body: Callable[..., Any], ports: Sequence[Port], dtype: str) -> Definition:
     """`body` takes the arguments by position. A `dtype` that is empty is left to its parts."""
-    first, again = _run(body, ports, trace := Trace(dtype)), _run(body, ports, Trace(dtype))
+    first = _run(body, ports, Trace(dtype))
+    was_open, dtype = not dtype, first.graph.dtype
+    again = _run(body, ports, trace := Trace(dtype))
+    if was_open and dtype != DEFAULT_DTYPE and first.graph != again.graph:
+        first = _run(body, ports, Trace(dtype))  # It may have read x.dtype before any part's use.
     if first.graph != again.graph or [*map(id, first.parts)] != [*map(id, again.parts)]:
         raise TypeError(
             "the body did something else when it was run again, so it is not one function; draw "
@@ -63,5 +68,8 @@ def _run(body: Callable[..., Any], ports: Sequence[Port], trace: Trace) -> Defin
         raise TypeError(trace.refusal).with_traceback(error.__traceback__) from None
     finally:
         current_trace.reset(token)
-    graph = Graph(tuple(ports), tuple(trace.footprints), results, trace.dtype or "float32")
+    if trace.partials:
+        nodes = pruned([result.node for result in results])
+        results = tuple(Result(node, each.shape) for node, each in zip(nodes, results, strict=True))
+    graph = Graph(tuple(ports), tuple(trace.footprints), results, trace.dtype or DEFAULT_DTYPE)
     return Definition(graph, trace.parts, is_tuple, trace.warnings)

@@ -44,11 +44,28 @@ def on_floats(formula: Formula, *args: Any) -> Traced:
 
 
 def _on_numbers(formula: Formula, *args: Any) -> Traced:
-    """Integers stay integers, and flags stay flags."""
+    """Integers stay integers, and flags become them."""
     values = [*map(lift, args)]
     (nodes, shape), dtype = broadcast_together(values), common_dtype(values)
-    result = formula(*(cast(node, INDEX if dtype == FLAG else dtype) for node in nodes))
-    return Traced(cast(result, FLAG) if dtype == FLAG else result, shape)
+    return Traced(
+        formula(*(cast(node, INDEX if dtype == FLAG else dtype) for node in nodes)), shape
+    )
+
+
+def _as_numpy(name: str, formula: Formula, *args: Any) -> Traced:
+    """NumPy says what it makes of flags alone: a flag, an integer or an error."""
+    values = [*map(lift, args)]
+    if common_dtype(values) != FLAG:
+        return _on_numbers(formula, *values)
+    try:
+        gives_flag = getattr(np, name)(*[True] * len(values)).dtype == bool
+    except TypeError:
+        gives_flag = None
+    # The sum of np.array([a, b]) counts its flags, but adding two such arrays is "or".
+    if gives_flag is None or (name == "add" and all(each.is_element for each in values)):
+        raise refusal(f"{name} does not take comparisons alone; write 1.0 * (x > 0) for a number")
+    result = _on_numbers(formula, *values)
+    return Traced(cast(result.node, FLAG), result.shape) if gives_flag else result
 
 
 def _on_flags(formula: Formula, *args: Any) -> Traced:
@@ -66,13 +83,18 @@ def _through_floats(formula: Formula) -> Formula:
     def widened(*nodes: Node) -> Node:
         if nodes[0].dtype in FLOATS:
             return formula(*nodes)
-        return cast(formula(*(cast(node, WIDE) for node in nodes)), INDEX)
+        result = formula(*(cast(node, WIDE) for node in nodes))
+        # NumPy's integers give zero when they are divided by it.
+        return cast(where(abs(result) < math.inf, result, 0), INDEX)
 
     return widened
 
 
 def _floor_divide(x: Node, y: Node) -> Node:
-    return apply("floor", (x - apply("mod", x, y)) / y + 0.5)
+    rest = apply("fmod", x, y)
+    towards_zero = apply("floor", (x - rest) / y + 0.5)
+    is_rounded_up = ~equal(rest, 0) & ((rest < 0) ^ (y < 0))
+    return where(equal(y, 0), apply("floor", x / y), towards_zero - cast(is_rounded_up, x.dtype))
 
 
 def _whole_power(x: Node, n: int) -> Node:
@@ -91,7 +113,10 @@ def _power(x: Node, exponent: Node) -> Node:
         return whole if n >= 0 else 1 / whole
     if abs(n) == 0.5:
         return apply("sqrt", x) if n > 0 else 1 / apply("sqrt", x)
-    return apply("power", cast(x, REAL), cast(exponent, REAL))
+    if x.dtype in FLOATS:
+        return apply("power", x, exponent)
+    wide = apply("power", cast(x, WIDE), cast(exponent, WIDE))
+    return cast(where(exponent < 0, wide, apply("floor", wide + 0.5)), REAL)
 
 
 _FLOAT_FUNCTIONS = (
@@ -117,14 +142,14 @@ _NUMBER_FUNCTIONS: dict[str, Formula] = {
 _LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
 FUNCTIONS.update({op: partial(on_floats, partial(apply, op)) for op in _FLOAT_FUNCTIONS})
-FUNCTIONS.update({op: partial(_on_numbers, formula) for op, formula in _NUMBER_FUNCTIONS.items()})
+FUNCTIONS.update({op: partial(_as_numpy, op, formula) for op, formula in _NUMBER_FUNCTIONS.items()})
 FUNCTIONS.update({f"logical_{op}": partial(_on_flags, formula) for op, formula in _LOGIC.items()})
 FUNCTIONS.update({f"bitwise_{op}": partial(_on_bits, formula) for op, formula in _LOGIC.items()})
 FUNCTIONS.update(
     logical_not=partial(_on_flags, operator.invert),
     invert=partial(_on_bits, operator.invert),
     expit=partial(on_floats, partial(apply, "sigmoid")),
-    reciprocal=partial(on_floats, lambda x: 1 / x),
+    reciprocal=partial(_on_numbers, _through_floats(lambda x: 1 / x)),
     isnan=partial(on_floats, is_nan),
     isfinite=partial(on_floats, lambda x: abs(x) < math.inf),
 )
@@ -151,7 +176,10 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 
 def _dtype_of(dtype: Any) -> str:
-    return {"b": FLAG, "i": INDEX, "u": INDEX}.get(np.dtype(dtype).kind, REAL)
+    kind = np.dtype(dtype).kind
+    if kind not in "bif":
+        raise refusal(f"a traced array cannot be {np.dtype(dtype)}; use float, int or bool")
+    return {"b": FLAG, "i": INDEX, "f": REAL}[kind]
 
 
 @implements("astype")

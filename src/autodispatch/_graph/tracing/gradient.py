@@ -2,7 +2,13 @@
 
 from typing import Any
 
-from autodispatch._graph.derivatives import KINK_WARNING, by_forward, by_reverse, passes_through
+from autodispatch._graph.derivatives import (
+    KINK_WARNING,
+    Partials,
+    by_forward,
+    by_reverse,
+    passes_through,
+)
 from autodispatch._graph.node import REAL, ancestry
 from autodispatch._graph.trace import current_trace, refusal
 from autodispatch._graph.tracing.traced import Traced, real
@@ -33,9 +39,10 @@ def grad(y: Any, x: Any) -> Any:
     # The slope of a relu shows that y is a derivative already.
     if KINK_WARNING not in trace.warnings and passes_through(y.node, argument, ("step", "leak")):
         trace.warnings.append(KINK_WARNING)
+    trace.partials = trace.partials or Partials()
     if y.size < positions.size and not trace.forward_only:
         trace.used_reverse = True
         matrix = by_reverse(y.node, argument, positions.ravel())
     else:
-        matrix = by_forward(y.node, argument, positions.ravel())
+        matrix = by_forward(y.node, argument, positions.ravel(), trace.partials)
     return Traced(matrix, (*y.shape, *x.shape))

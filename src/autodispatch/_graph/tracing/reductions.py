@@ -13,7 +13,7 @@ from autodispatch._graph.node import REAL, Array, Node, apply, cast, constant, e
 from autodispatch._graph.trace import refusal
 from autodispatch._graph.tracing.elementwise import on_floats
 from autodispatch._graph.tracing.traced import FUNCTIONS, Traced, implements, lift, real
-from autodispatch._ir.expr import FLAG, INDEX
+from autodispatch._ir.expr import FLAG, INDEX, WIDE
 
 #: (values, a table with a row of their positions for each result) -> the results
 Reducer = Callable[[Node, Array], Node]
@@ -61,13 +61,13 @@ def _position_of(extreme: Reducer, x: Node, table: Array) -> Node:
     """The first at which each row has its extreme, or its first NaN."""
     owners, places = np.empty((2, x.width), int)
     owners[table], places[table] = np.indices(table.shape)
-    x = cast(x, REAL)
+    x = x if x.dtype == REAL else cast(x, WIDE)
     is_hit = equal(x, layout.take(extreme(x, table), owners)) | is_nan(x)
     return cast(-_max(where(is_hit, constant(-places), -math.inf), table), INDEX)
 
 
 def _typed(
-    how: Reducer, a: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False
+    how: Reducer, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Any:
     return _reduced(how, lift(a) if dtype is None else lift(a).astype(dtype), axis, keepdims)
 
@@ -85,18 +85,26 @@ FUNCTIONS.update(
 )
 
 
+def _as_floats(a: Any, dtype: Any) -> Traced:
+    if dtype is not None and np.dtype(dtype).kind != "f":
+        raise refusal(f"a traced mean or variance is of floats; leave out dtype={np.dtype(dtype)}")
+    return real(a)
+
+
 @implements("mean")
-def _mean(a: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
-    x = real(a)
+def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    x = _as_floats(a, dtype)
     total = _reduced(_sum, x, axis, keepdims)
-    return total * (total.size / x.size)
+    count = x.size // total.size
+    # Dividing is slower, but 49 * (1 / 49) is not 1, and equal numbers must have no variance.
+    return total * (1 / count) if count.bit_count() == 1 else total / count
 
 
 @implements("var")
 def _var(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
 ) -> Any:
-    x = real(a)
+    x = _as_floats(a, dtype)
     total = _reduced(_sum, np.square(x - _mean(x, axis, keepdims=True)), axis, keepdims)
     freedom = x.size // total.size - ddof
     return total * (1 / freedom if freedom > 0 else math.inf)
@@ -106,7 +114,7 @@ def _var(
 def _std(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
 ) -> Any:
-    return on_floats(partial(apply, "length"), _var(a, axis, ddof=ddof, keepdims=keepdims))
+    return on_floats(partial(apply, "length"), _var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
 @implements("linalg.norm")
@@ -119,7 +127,10 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
         raise refusal(f"linalg.norm cannot be traced with ord={ord!r} here; use a norm of vectors")
     if math.isinf(ord):
         return abs(x).max(**over) if ord > 0 else abs(x).min(**over)
-    return real(x != 0).sum(**over) if ord == 0 else (abs(x) ** ord).sum(**over) ** (1 / ord)
+    if ord in (0, 1):
+        return (abs(x) if ord else real(x != 0)).sum(**over)
+    total = (abs(x) ** ord).sum(**over)
+    return np.where(total == 0, 0 if ord > 0 else math.inf, total ** (1 / ord))
 
 
 @implements("cumsum")

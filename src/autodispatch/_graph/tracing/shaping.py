@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from autodispatch._graph import layout
-from autodispatch._graph.node import REAL, Array, cast, equal, gated, iota
+from autodispatch._graph.node import REAL, Array, cast, equal, gated, iota, where
 from autodispatch._graph.rewriting import index_guard
 from autodispatch._graph.trace import refusal
 from autodispatch._graph.tracing.traced import (
@@ -19,7 +19,7 @@ from autodispatch._graph.tracing.traced import (
     is_traced,
     lift,
 )
-from autodispatch._ir.expr import INDEX
+from autodispatch._ir.expr import INDEX, WIDE
 
 _MOVERS = "reshape", "ravel", "transpose", "squeeze", "expand_dims", "split", "roll", "flip"
 
@@ -27,10 +27,14 @@ _MOVERS = "reshape", "ravel", "transpose", "squeeze", "expand_dims", "split", "r
 def _moved(function: Callable[..., Any], a: Any, /, *args: Any, **keywords: Any) -> Any:
     if is_traced([args, [*keywords.values()]]):
         raise refusal(f"{function.__name__} needs fixed sizes and shifts; pass Python numbers")
+    if any(isinstance(each, str) and each.upper() in "AK" for each in (*args, *keywords.values())):
+        raise refusal('a traced array has no layout in memory; use order="C" or "F"')
     return lift(a).rearranged(lambda positions: function(positions, *args, **keywords))
 
 
-def _joined(function: Callable[..., Array], arrays: Any, /, *args: Any, **keywords: Any) -> Traced:
+def _joined(
+    function: Callable[..., Array], arrays: Any, /, *args: Any, dtype: Any = None, **keywords: Any
+) -> Any:
     items = [each if _is_empty(each) else lift(each) for each in arrays]
     values = [each for each in items if isinstance(each, Traced)]
     sizes = [int(np.prod(np.shape(each))) for each in items]
@@ -38,9 +42,10 @@ def _joined(function: Callable[..., Array], arrays: Any, /, *args: Any, **keywor
         np.arange(stop - size, stop).reshape(np.shape(each))
         for each, size, stop in zip(items, sizes, accumulate(sizes), strict=True)
     ]
-    positions, dtype = function(places, *args, **keywords), common_dtype(values)
-    whole = layout.join(*(cast(each.node, dtype) for each in values))
-    return Traced(layout.take(whole, positions), positions.shape)
+    positions, common = function(places, *args, **keywords), common_dtype(values)
+    whole = layout.join(*(cast(each.node, common) for each in values))
+    result = Traced(layout.take(whole, positions), positions.shape)
+    return result if dtype is None else result.astype(dtype)
 
 
 def _is_empty(value: Any) -> bool:
@@ -61,11 +66,20 @@ FUNCTIONS.update(
 
 
 @implements("diff")
-def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
-    before = (slice(None),) * np.lib.array_utils.normalize_axis_index(axis, lift(a).ndim)
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    if n < 0:
+        raise ValueError(f"diff takes an order of 0 or more, not {n}")
+    x: Any = lift(a)
+    axis = np.lib.array_utils.normalize_axis_index(axis, x.ndim)
+    edge = np.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), bool)
+    pieces = [lift(each) for each in (prepend, x, append) if each is not None]
+    if n and len(pieces) > 1:
+        x = np.concatenate([each if each.ndim else each + edge for each in pieces], axis)
+    before = (slice(None),) * axis
     for _ in range(n):
-        a = a[*before, 1:] - a[*before, :-1]
-    return a
+        later, earlier = x[*before, 1:], x[*before, :-1]
+        x = later != earlier if x.dtype == bool else later - earlier
+    return x
 
 
 @implements("getitem")
@@ -100,15 +114,22 @@ def _n_axes(entries: Sequence[Any]) -> int:
 
 
 def _select(x: Traced, axis: int, index: Traced) -> Traced:
-    """x at one index along an axis, or NaN if there is no such index."""
+    """x at one index along an axis, or NaN if there is no such index.
+
+    An argument is a label, and so is never negative. Any other index may count from the end.
+    """
     length, shape = x.shape[axis], (*x.shape[:axis], *x.shape[axis + 1 :])
-    guard = index_guard(index.node, length)
-    hot = cast(equal(iota(length), index.node), REAL) + guard
+    at = index.node
+    if at.op != "input":
+        at = where(at < 0, at + length, at)
+    guard = index_guard(at, length)
+    hot = cast(equal(iota(length), at), REAL) + guard
     if x.node.op == "weights" and axis == 0 and shape:
         return Traced(layout.dense(hot, x.node), shape)
     table = np.moveaxis(x.positions, axis, -1).reshape(-1, length)
     along = np.empty(x.size, int)
     along[table] = np.arange(length)
-    terms = gated(layout.take(hot, along), cast(x.node, REAL))
+    floats = REAL if x.node.dtype == REAL else WIDE
+    terms = gated(cast(layout.take(hot, along), floats), cast(x.node, floats))
     chosen = layout.reduce(terms, table, "sum")
     return Traced(chosen + guard if x.node.dtype == REAL else cast(chosen, x.node.dtype), shape)

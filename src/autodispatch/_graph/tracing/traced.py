@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from math import prod
+from numbers import Real
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakValueDictionary
 
@@ -14,7 +15,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from autodispatch._graph import layout
 from autodispatch._graph.graph import Shape
 from autodispatch._graph.node import FLOATS, REAL, Array, Node, broadcast, cast, constant
-from autodispatch._graph.trace import current_trace, refusal
+from autodispatch._graph.trace import DEFAULT_DTYPE, current_trace, refusal
 from autodispatch._ir.expr import FLAG, INDEX
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,6 +24,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 _KINDS = {"b": FLAG, "i": INDEX, "u": INDEX, "f": REAL}
 _NO_VALUE = "a traced value has no number until the function is called"
+_NO_FLOAT = (
+    f"{_NO_VALUE}, so it cannot be a Python float, or go into an array of floats; write np.exp for "
+    f"math.exp, leave out float(), and build arrays with ad.array([a, b]) or np.stack"
+)
 
 
 def implements(*names: str) -> Callable[[F], F]:
@@ -44,12 +49,17 @@ def dispatch(name: str, *args: Any, **keywords: Any) -> Any:
             f"{name} cannot write a traced value into an existing array; write y = y + x for "
             f"y += x, and leave out out="
         )
-    if keywords:
+    try:
+        return FUNCTIONS[name](*args, **keywords)
+    except TypeError:
         try:
             inspect.signature(FUNCTIONS[name]).bind(*args, **keywords)
         except TypeError as error:
-            raise refusal(f"{name} cannot be traced like this ({error}); leave that out") from None
-    return FUNCTIONS[name](*args, **keywords)
+            raise refusal(
+                f"{name} cannot be traced like this ({error}); pass its arrays by position, and "
+                f"leave out any option but axis and keepdims"
+            ) from None
+        raise
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -68,6 +78,9 @@ class Traced(NDArrayOperatorsMixin):
 
     That is the other's node, and the position there of each of its own elements.
     """
+
+    #: Whether NumPy has put it in an array of objects, where its operators stand for NumPy's.
+    is_element = False
 
     def __init__(self, node: Node, shape: Shape, origin: tuple[Node, Array] | None = None) -> None:
         self._node, self.shape, self._origin = node, shape, origin
@@ -109,8 +122,9 @@ class Traced(NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Floats are float64 here, so that no constant made to match them is rounded too soon."""
-        return np.dtype("float64" if self._node.dtype in FLOATS else self._node.dtype)
+        """All floats are of the function's dtype."""
+        floats = (self._trace and self._trace.dtype) or DEFAULT_DTYPE
+        return np.dtype(floats if self._node.dtype in FLOATS else self._node.dtype)
 
     def rearranged(self, arrange: Callable[[Array], Any]) -> Any:
         """What a NumPy function that only moves elements would make of this array."""
@@ -122,7 +136,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def _at(self, source: Node, moved: Array, positions: Array) -> Traced | Array:
         if not moved.size:
-            return np.empty(moved.shape)
+            return np.empty(moved.shape, self.dtype)
         result = Traced(layout.take(source, moved), moved.shape, (source, np.asarray(moved)))
         if moved.ndim and np.may_share_memory(moved, positions):
             if self._views is None:
@@ -132,6 +146,9 @@ class Traced(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        has_empty = any(isinstance(each, np.ndarray) and not each.size for each in args)
+        if has_empty and name in FUNCTIONS and not keywords:  # Then no value matters.
+            return ufunc(*(np.ones(x.shape, x.dtype) if isinstance(x, Traced) else x for x in args))
         if keywords.get("out", (None,))[0] is not self:
             return dispatch(name, *args, **keywords)
         del keywords["out"]
@@ -154,6 +171,16 @@ class Traced(NDArrayOperatorsMixin):
         module = function.__module__.removeprefix("numpy").lstrip(".")
         return dispatch(f"{module}.{function.__name__}".lstrip("."), *args, **keywords)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """Its numbers as objects, so that np.array([a, b]) can do arithmetic."""
+        if dtype is not None and dtype != np.dtype(object):
+            raise refusal(_NO_FLOAT)
+        elements = np.empty(self.size, object)
+        for i, element in enumerate(self.ravel()):
+            elements[i], element.is_element = element, True
+        self.is_element = not self.shape
+        return elements.reshape(self.shape)
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of a single traced number")
@@ -166,8 +193,14 @@ class Traced(NDArrayOperatorsMixin):
         return dispatch("getitem", self, key)
 
     def __getattr__(self, name: str) -> Any:
+        if self.is_element and name in FUNCTIONS:  # np.exp asks each object for its own exp.
+            return _method(name).__get__(self)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
+        if not callable(getattr(np.ndarray, name)):
+            raise refusal(
+                f"a traced array has no .{name}; it has .shape, .ndim, .size, .dtype and .T"
+            )
         return _method(name).__get__(self)
 
     @property
@@ -175,7 +208,7 @@ class Traced(NDArrayOperatorsMixin):
         return self.transpose()
 
     def reshape(self, *shape: Any, **keywords: Any) -> Any:
-        return self.rearranged(lambda positions: positions.reshape(*shape, **keywords))
+        return dispatch("reshape", self, shape[0] if len(shape) == 1 else shape, **keywords)
 
     def transpose(self, *axes: Any) -> Any:
         return self.rearranged(lambda positions: positions.transpose(*axes))
@@ -183,14 +216,19 @@ class Traced(NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         return f"<traced array of shape {self.shape}>"
 
-    __bool__ = _refused(f"{_NO_VALUE}, so Python cannot branch on it; write np.where(x > 0, a, b)")
-    __float__ = __complex__ = __round__ = __trunc__ = item = tolist = _refused(
-        f"{_NO_VALUE}, so it cannot be a Python float, or go into an array of floats; write np.exp "
-        f"for math.exp, leave out float(), and build arrays with ad.array([a, b]) or np.stack"
+    def __format__(self, spec: str) -> str:
+        if spec:
+            raise refusal(f"{_NO_VALUE}; call f.__wrapped__ on one row to print its numbers")
+        return repr(self)
+
+    __bool__ = _refused(
+        f"{_NO_VALUE}, so Python cannot branch on it; write np.where(x > 0, a, b) for if, & and | "
+        f"for and and or, np.maximum(a, b) for max(a, b), and ad.array([a, b]) for np.array([a, b])"
     )
+    __float__ = __complex__ = __round__ = __trunc__ = item = tolist = _refused(_NO_FLOAT)
     __int__ = __index__ = _refused(
-        f"{_NO_VALUE}, so it cannot be a Python int, or index a list or a NumPy array; write "
-        f"ad.array(table)[index]"
+        f"{_NO_VALUE}, so it cannot be a Python int, bound a slice or a loop, or index a list or a "
+        f"NumPy array; write ad.array(table)[index], or np.where(np.arange(n) < index, x, 0)"
     )
     __setitem__ = _refused(
         "a traced array cannot be assigned to; build a new one with np.concatenate, np.stack or "
@@ -216,6 +254,8 @@ def lift(value: Any) -> Traced:
         items = value.tolist() if isinstance(value, np.ndarray) else value
         return lift(dispatch("stack", items) if isinstance(items, list | tuple) else items)
     array = np.asarray(value)
+    if array.dtype == object and all(isinstance(each, Real) for each in array.flat):
+        array = array.astype(float)  # Such as an int beyond 64 bits.
     if array.dtype.kind not in _KINDS or not array.size:
         raise refusal(f"{value!r:.80} cannot be part of a function; give one or more real numbers")
     return Traced(constant(array, _KINDS[array.dtype.kind]), array.shape)

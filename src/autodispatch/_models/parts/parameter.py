@@ -91,7 +91,7 @@ class Parameter(Model, NDArrayOperatorsMixin):
         if not isinstance(source, Parameter):
             raise TypeError(f"source is {source!r}; pass a Parameter of this one's shape")
         if source.dtype != self.dtype and not (self._values.has_dtype and source._values.has_dtype):
-            source = Parameter(source.value, self.dtype)
+            source = Parameter(source.value, self.dtype)  # type: ignore[assignment]
         if source._values.signature != self._values.signature:
             raise ValueError(f"cannot blend {source!r} into {self!r}; shapes and dtypes must match")
         blend(self._trainee, source._trainee, tau)
@@ -119,7 +119,7 @@ class Parameter(Model, NDArrayOperatorsMixin):
         return Traced(node.weights(number, 0, self._values.footprint.n_params), self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.value, dtype)
+        return np.array(_plain(self), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
         if not any(each is self for each in keywords.get("out", ())):

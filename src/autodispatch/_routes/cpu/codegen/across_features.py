@@ -1,6 +1,6 @@
 """Up to some dozens of rows: each lane is a feature, and a value per row is a scalar."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, reduce
 
@@ -31,7 +31,8 @@ from autodispatch._routes.cpu.codegen.feature_products import Groups, gives_whol
 from autodispatch._routes.cpu.codegen.products import in_parts
 from autodispatch._routes.cpu.codegen.queues import Queue
 from autodispatch._routes.cpu.codegen.simd import TYPES
-from autodispatch._routes.cpu.codegen.sweeps import Share, sweep
+from autodispatch._routes.cpu.codegen.sweeps import Share, Span, sweep
+from autodispatch._routes.cpu.codegen.weaving import Weave
 from autodispatch._routes.cpu.plan.geometry import QUEUE_ROWS
 
 #: A short pass that reduces keeps this many partial results, or it would wait on each addition.
@@ -93,37 +94,31 @@ class AcrossFeatures(Emitter):
             self.simd.store(at, value, None if _is_padded(target) else spot.count)
 
     def map(self, statement: Map, aliases: dict[Expr, Tile] | None = None) -> None:
-        constants = self.constants(statement)
+        weave = Weave(self, statement, aliases)
         with self._each_row() as row:
-            results = self.map_row(statement, row, constants, aliases)
+            results = self.map_row(weave, row)
             for reduction, value in zip(statement.reductions, results, strict=True):
                 self.store(reduction.target, Spot(row), value)
 
-    def map_row(
-        self,
-        statement: Map,
-        row: Index,
-        constants: dict[Expr, Value],
-        aliases: dict[Expr, Tile] | None = None,
-        share: Share | None = None,
-    ) -> list[Value]:
+    def map_row(self, weave: Weave, row: Index, share: Share | None = None) -> list[Value]:
         """Do the assignments along a row, or a share of it, and return what it reduces to."""
-        simd, reductions, width = self.simd, statement.reductions, statement.width
-        known = self.per_row_values(statement, self.printer(Spot(row), constants, aliases))
+        simd, statement = self.simd, weave.statement
+        reductions, width = statement.reductions, statement.width
+        weave.begin_row(Spot(row))
         if width == 1:
-            return self.assign(statement, self.printer(Spot(row), known), Spot(row))
+            return weave.assign([Spot(row)])[0]
 
-        def visit(feature: Index, count: int, sums: list[Value]) -> list[Value]:
-            spot = Spot(row, feature, count)
-            values = self.assign(statement, self.printer(spot, known, aliases), spot)
-            new = map(self.combine, reductions, sums, map(simd.splat, values))
-            if count == simd.lanes:
-                return list(new)
-            return list(map(partial(self.builder.select, simd.first(count)), new, sums))
+        def visit(vectors: list[Span], partials: list[list[Value]]) -> Iterator[list[Value]]:
+            terms = weave.assign([Spot(row, *vector) for vector in vectors])
+            for (_, count), sums, values in zip(vectors, partials, terms, strict=False):
+                new = weave.include(sums, values)
+                keep_rest = partial(self.builder.select, simd.first(count))
+                yield new if count == simd.lanes else [*map(keep_rest, new, sums)]
 
         if _may_run_over(statement):
             width = round_up(width, simd.lanes)
-        n_partial = _PARTIAL_SUMS if reductions and n_operations(statement) <= _SHORT else 1
+        is_short = reductions and n_operations(statement) <= _SHORT
+        n_partial = _PARTIAL_SUMS if is_short else weave.n_vectors
         initial = [[*map(self.neutral, reductions)]] * min(n_partial, ceil_div(width, simd.lanes))
         partials = zip(*sweep(simd, width, initial, visit, share), strict=True)
         combines = (partial(self.combine, reduction) for reduction in reductions)

@@ -6,7 +6,7 @@ The price is a transpose of what enters and leaves.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial, reduce
 
 from autodispatch._ir.expr import Expr
 from autodispatch._ir.problem import ITEMSIZE
@@ -44,6 +44,7 @@ from autodispatch._routes.cpu.codegen.products import Strided, dot_tile, in_part
 from autodispatch._routes.cpu.codegen.row_products import Panels
 from autodispatch._routes.cpu.codegen.simd import TYPES
 from autodispatch._routes.cpu.codegen.transposes import Transfer
+from autodispatch._routes.cpu.codegen.weaving import Weave
 from autodispatch._routes.cpu.plan.geometry import pack_key
 from autodispatch._routes.cpu.plan.tiling import IN_FLIGHT, MOST_COLUMNS, tile_height, wants_dots
 
@@ -104,17 +105,20 @@ class AcrossRows(Emitter):
         self.simd.store(self.tile_at(target, spot.feature, spot.row), self.to_memory(target, value))
 
     def map(self, statement: Map, aliases: dict[Expr, Tile] | None = None) -> None:
-        reductions, constants = statement.reductions, self.constants(statement)
+        weave = Weave(self, statement, aliases)
+        rest = statement.width % weave.n_vectors
+        whole = statement.width - rest
         with self.each_unit() as row:
-            known = self.per_row_values(statement, self.printer(Spot(row), constants, aliases))
 
-            def at_feature(feature: Index, sums: list[Value]) -> list[Value]:
-                spot = Spot(row, feature)
-                values = self.assign(statement, self.printer(spot, known, aliases), spot)
-                return list(map(self.combine, reductions, sums, map(self.simd.splat, values)))
+            def visit(count: int, first: Index, sums: list[Value]) -> list[Value]:
+                spots = [Spot(row, first + i) for i in range(count)]
+                return reduce(weave.include, weave.assign(spots), sums)
 
-            sums = self.code.fold(statement.width, 1, [*map(self.neutral, reductions)], at_feature)
-            for reduction, value in zip(reductions, sums, strict=True):
+            weave.begin_row(Spot(row))
+            sums = [*map(self.neutral, statement.reductions)]
+            sums = self.code.fold(whole, weave.n_vectors, sums, partial(visit, weave.n_vectors))
+            sums = self.code.fold(rest, 1, sums, lambda i, so_far: visit(1, whole + i, so_far))
+            for reduction, value in zip(statement.reductions, sums, strict=True):
                 self.store(reduction.target, Spot(row), value)
 
     def _panels(self, matrix: Matrix, transposed: bool = False) -> Panels:

@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from autodispatch._ir.expr import (
     Apply,
+    Constant,
     Expr,
     apply,
     as_expr,
@@ -30,6 +31,9 @@ from autodispatch._ir.expr import (
 _LN2 = Fraction("0.6931471805599453094172321214581765680755")
 _PI = Fraction("3.1415926535897932384626433832795028841972")
 _ERFC_MIDPOINT = 3.75  # Shepherd and Laframboise, Mathematics of Computation 36 (1981).
+_ERFC_REACH = 9.5
+
+Array = np.ndarray[Any, Any]
 
 
 class Format(NamedTuple):
@@ -42,8 +46,8 @@ class Format(NamedTuple):
     angle_bits: int
     exp_degree: int
     log_degree: int
+    log1p_degree: int
     sin_degree: int
-    erfc_degree: int
     arctan_degree: int
 
     @property
@@ -53,8 +57,8 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "float32": Format("int32", 23, 127, 13, 4, 2, 4, 10, 4),
-    "float64": Format("int64", 52, 1023, 24, 9, 7, 8, 24, 10),
+    "float32": Format("int32", 23, 127, 13, 4, 2, 3, 4, 4),
+    "float64": Format("int64", 52, 1023, 24, 9, 7, 9, 8, 10),
 }
 
 
@@ -114,23 +118,40 @@ def _exp(x: Expr) -> Expr:
     return (2 + 2 * rest) * half
 
 
+def _exp_of_negative(x: Expr) -> Expr:
+    power, rest = _exp_parts(x, 2)
+    return power * rest + power
+
+
+def _expm1_of_negative(x: Expr) -> Expr:
+    """An error in n ln 2 dies away with 2^n, so one piece of ln 2 is enough."""
+    power, rest = _exp_parts(x, 1)
+    return power * rest + (power - 1)
+
+
 def _expm1(x: Expr) -> Expr:
     half, rest = _exp_parts(x, 2, halved=True)
     return 2 * (half * rest + (half - 0.5))
 
 
-@cache
-def _tanh_ratio(degree: int = 4, reach: float = 8.5) -> tuple[list[float], list[float]]:
-    """P and Q for tanh x = x P(x^2) / Q(x^2), by iterated least squares on P - Q tanh(x) / x."""
-    x = reach * np.cos(np.pi / 2 * (np.arange(200) + 0.5) / 200)
-    ratio, powers = np.tanh(x) / x, np.vander(np.square(x / reach), degree + 1, increasing=True)
-    system, q = np.hstack([powers[:, 1:], -ratio[:, None] * powers[:, 1:]]), np.eye(degree + 1)[0]
+def _ratio(t: Array, values: Array, degrees: tuple[int, int]) -> tuple[list[float], list[float]]:
+    """P and Q, both 1 at 0, for values = P(t) / Q(t). By iterated least squares on P - Q values."""
+    powers = np.vander(t / t.max(), max(degrees) + 1, increasing=True)
+    above, below = (powers[:, 1 : degree + 1] for degree in degrees)
+    system, q = np.hstack([above, -values[:, None] * below]), np.zeros(degrees[1])
     for _ in range(8):
-        weight = 1 / (ratio * (powers @ q))
-        solution = np.linalg.lstsq(system * weight[:, None], (ratio - 1) * weight)[0]
-        p, q = (np.r_[1, half] for half in np.split(solution, 2))
-    scales = reach ** (-2.0 * np.arange(degree + 1))
-    return list(p * scales), list(q * scales)
+        weight = 1 / (values * (1 + below @ q))
+        solution = np.linalg.lstsq(system * weight[:, None], (values - 1) * weight)[0]
+        p, q = np.split(solution, [degrees[0]])
+    p, q = (np.r_[1, each] * t.max() ** -np.arange(len(each) + 1.0) for each in (p, q))
+    return list(p), list(q)
+
+
+@cache
+def _tanh_ratio(reach: float = 8.5) -> tuple[list[float], list[float]]:
+    """For tanh x = x P(x^2) / Q(x^2)."""
+    x = reach * np.cos(np.pi / 2 * (np.arange(200) + 0.5) / 200)
+    return _ratio(x * x, np.tanh(x) / x, (4, 4))
 
 
 def _tanh(x: Expr) -> Expr:
@@ -138,9 +159,7 @@ def _tanh(x: Expr) -> Expr:
         # Half the latency of the form below. It passes 1 soon after its reach, and is clipped.
         square, (p, q) = minimum(x * x, 100), _tanh_ratio()
         return maximum(minimum(x * _horner(square, p) / _horner(square, q), 1), -1)
-    # |tanh x| = -e / (e + 2) with e = expm1(-2|x|), in which an error in n ln 2 dies away.
-    power, rest = _exp_parts(-2 * abs(x), 1)
-    e = power * rest + (power - 1)
+    e = _expm1_of_negative(-2 * abs(x))
     return apply("copysign", e / (e + 2), x)
 
 
@@ -150,11 +169,17 @@ def _log_of_normal(x: Expr) -> Expr:
     root_half = int(np.array(math.sqrt(0.5), x.dtype).view(form.integer))
     n = (_bits(x) - root_half) >> form.mantissa_bits
     m = _from_bits(_bits(x) - apply("left_shift", n, form.mantissa_bits), x.dtype)
-    s = (m - 1) / (m + 1)
-    square = s * s
-    taylor = tuple(2 / (2 * k + 3) for k in range(14))
-    tail = _horner(square, _economised(taylor, 0, 0.03, form.log_degree))
-    return cast(cast(n, "int32"), x.dtype) * math.log(2) + (s * square * tail + 2 * s)
+    rest = _twice_atanh((m - 1) / (m + 1), 0.03, form.log_degree)
+    return cast(cast(n, "int32"), x.dtype) * math.log(2) + rest
+
+
+def _twice_atanh(s: Expr, largest_square: float, degree: int) -> Expr:
+    square, taylor = s * s, tuple(2 / (2 * k + 3) for k in range(20))
+    return s * square * _horner(square, _economised(taylor, 0, largest_square, degree)) + 2 * s
+
+
+def _log1p_of_fraction(x: Expr) -> Expr:
+    return _twice_atanh(x / (2 + x), 1 / 9, FORMATS[x.dtype].log1p_degree)
 
 
 def _logarithm(x: Expr, usual: Expr) -> Expr:
@@ -189,7 +214,7 @@ def _erf(x: Expr) -> Expr:
 
 
 @cache
-def _scaled_erfc(degree: int) -> list[float]:
+def _scaled_erfc(degree: int = 24) -> list[float]:
     """(1 + 2a) exp(a^2) erfc(a), which is smooth in t = (a - midpoint) / (a + midpoint)."""
     from scipy.special import erfcx
 
@@ -201,10 +226,22 @@ def _scaled_erfc(degree: int) -> list[float]:
     return list(series.convert(kind=Polynomial).coef)
 
 
+@cache
+def _erfc_ratio() -> tuple[list[float], list[float]]:
+    """For exp(a^2) erfc a = P(a) / Q(a), as far as float32 can tell erfc a from 0."""
+    a = _ERFC_REACH * np.sin(np.pi / 2 * (np.arange(200) + 0.5) / 200) ** 3
+    return _ratio(a, np.exp(a * a) * [*map(math.erfc, a)], (4, 5))
+
+
 def _erfc(x: Expr) -> Expr:
-    a = minimum(abs(x), 30)
-    t = (a - _ERFC_MIDPOINT) / (a + _ERFC_MIDPOINT)
-    tail = _exp(-a * a) * _horner(t, _scaled_erfc(FORMATS[x.dtype].erfc_degree)) / (1 + 2 * a)
+    if x.dtype == "float32":
+        a, (p, q) = minimum(abs(x), _ERFC_REACH), _erfc_ratio()
+        scaled = _horner(a, p) / _horner(a, q)
+    else:
+        a = minimum(abs(x), 30)
+        t = (a - _ERFC_MIDPOINT) / (a + _ERFC_MIDPOINT)
+        scaled = _horner(t, _scaled_erfc()) / (1 + 2 * a)
+    tail = _exp_of_negative(-a * a) * scaled
     return where(x < 0, 2 - tail, tail)
 
 
@@ -241,6 +278,27 @@ _EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
 }
 
 
+def _is_never_positive(x: Expr) -> bool:
+    match x:
+        case Apply(op="negative", args=(Apply(op="absolute"),)):
+            return True
+        case Apply(op="minimum", args=(_, Constant(value=bound))):
+            return bound <= 0
+    return False
+
+
+def _expansion_of(node: Apply) -> Callable[[Expr], Expr] | None:
+    """Activations keep their arguments in a range that needs about half the work."""
+    match node.op, node.args[0]:
+        case "exp", x if _is_never_positive(x):
+            return _exp_of_negative
+        case "expm1", x if _is_never_positive(x):
+            return _expm1_of_negative
+        case "log1p", Apply(op="exp", args=(x,)) if _is_never_positive(x):
+            return _log1p_of_fraction
+    return _EXPANSIONS.get(node.op)
+
+
 class Expander:
     """Rewrites formulas without the functions above. Nodes that were shared stay shared."""
 
@@ -253,7 +311,7 @@ class Expander:
             new = node
             if isinstance(node, Apply):
                 args = tuple(done[arg] for arg in node.args)
-                expansion = _EXPANSIONS.get(node.op)
+                expansion = _expansion_of(node)
                 new = replace(node, args=args) if expansion is None else expansion(*args)
                 done.update({each: each for each in nodes([new], skip=done.__contains__)})
             done[node] = new

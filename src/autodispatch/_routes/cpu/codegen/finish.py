@@ -13,7 +13,8 @@ from autodispatch._routes.cpu.codegen.code import Index, Int, Pointer, Value
 from autodispatch._routes.cpu.codegen.context import Context, new_task
 from autodispatch._routes.cpu.codegen.emitter import Spot
 from autodispatch._routes.cpu.codegen.simd import TYPES
-from autodispatch._routes.cpu.codegen.sweeps import Share, sweep
+from autodispatch._routes.cpu.codegen.sweeps import Share, Span, sweep
+from autodispatch._routes.cpu.codegen.weaving import Weave
 from autodispatch._routes.cpu.plan.geometry import is_shared
 
 
@@ -44,9 +45,10 @@ def _n_parts(context: Context) -> Int:
 def _add_gradients(context: Context, gradient: Operand, share: Share | None) -> None:
     simd, whole = context.simd, context.vector(gradient)
 
-    def add(part: Pointer, start: Index, count: int, _: list[Value]) -> list[Value]:
-        total = simd.add(simd.load(whole + start, count), simd.load(part + start))
-        simd.store(whole + start, total, count)
+    def add(part: Pointer, vectors: list[Span], _: list[list[Value]]) -> list[list[Value]]:
+        for start, count in vectors:
+            total = simd.add(simd.load(whole + start, count), simd.load(part + start))
+            simd.store(whole + start, total, count)
         return []
 
     with context.code.each(1, context.header[Header.SLABS]) as other:
@@ -70,8 +72,8 @@ class Finish(AcrossFeatures):
 
         task = new_task(self.code.module, "shared_pass")
         helper, part = Finish(context.within(task)), task.arguments[1]
-        share, constants = Share(part, _n_parts(helper.context)), helper.constants(statement)
-        for position, value in enumerate(helper.map_row(statement, 0, constants, share=share)):
+        share, weave = Share(part, _n_parts(helper.context)), Weave(helper, statement)
+        for position, value in enumerate(helper.map_row(weave, 0, share)):
             result(helper.context, part, position).store(value)
         task.builder.ret_void()
 

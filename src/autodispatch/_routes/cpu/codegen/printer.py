@@ -50,8 +50,13 @@ class Printer:
     def __call__(self, formula: Expr) -> Value:
         root = self.expand(formula)
         for node in nodes([root], skip=self.known.__contains__):
-            self.known[node] = self._print(node)
+            self.step(node)
         return self.known[root]
+
+    def step(self, node: Expr) -> None:
+        """Print a node that needs no expanding, and whose arguments are printed."""
+        if node not in self.known:
+            self.known[node] = self._print(node)
 
     def _print(self, node: Expr) -> Value:
         if isinstance(node, Constant):

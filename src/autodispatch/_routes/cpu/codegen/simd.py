@@ -137,6 +137,19 @@ class Simd:
         """With lane `first` in front."""
         return self.shuffle(value, value, [(first + i) % self.lanes for i in range(self.lanes)])
 
+    def tie(self, values: list[Value]) -> list[Value]:
+        """The same vectors, through an empty instruction that needs them all at once.
+
+        LLVM can move no step on one of them past it, and can merge none with the next.
+        """
+        kinds, n = [value.type for value in values], len(values)
+        if not self.target.is_x86 or not all(map(is_vector, values)):
+            return values
+        result = ir.LiteralStructType(kinds) if n > 1 else kinds[0]
+        constraints = ",".join([*["=v"] * n, *map(str, range(n))])
+        tied = self.builder.asm(ir.FunctionType(result, kinds), "", constraints, values, False)
+        return [self.builder.extract_value(tied, i) for i in range(n)] if n > 1 else [tied]
+
     def prefetch(self, at: Pointer) -> None:
         read, second_level, data = I32(0), I32(2), I32(1)
         self.code.call("llvm.prefetch.p0", at, read, second_level, data)

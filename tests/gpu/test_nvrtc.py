@@ -7,7 +7,8 @@ from cuda_stand_in.stand_in import nvrtc
 from autodispatch._ir.problem import Problem
 from autodispatch._programs.catalogue import squared_error
 from autodispatch._programs.chains import chain_graph
-from autodispatch._programs.ode.tasks import Reverse, Solve
+from autodispatch._programs.ode.systems import chain_system
+from autodispatch._programs.ode.tasks import Differentiate, Solve
 from autodispatch._programs.shuffle import Shuffle
 from autodispatch._programs.structure import Structure
 from autodispatch._programs.tasks import Forward
@@ -20,15 +21,18 @@ from autodispatch._routes.machine import Gpu
 #: The shared memory that a block can opt in to, in KiB, from NVIDIA's programming guide.
 ARCHITECTURES = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_120": 99}
 MANY = 1 << 20
-HEAT = Structure.mlp([100, 200, 100], "tanh", "float32")
+HEAT, CYCLE = (
+    chain_system(Structure.mlp(widths, "tanh", "float32"), False)
+    for widths in ([100, 200, 100], [2, 50, 2])
+)
 #: Between them: all three products, gradients, the sum and the finish, loops and integers.
 FAMILIES = {
     "forward": Problem(Forward(chain_graph(Structure.mlp([30, 100, 2], "gelu", "float64"))), MANY),
     "step": Problem(
         Step(squared_error(Structure.mlp([64, 128, 2], "relu", "float32")), shuffled=True), MANY
     ),
-    "solve": Problem(Solve(HEAT, "euler", taped=True), 1),
-    "reverse": Problem(Reverse(Structure.mlp([2, 50, 2], "tanh", "float32"), "euler"), MANY),
+    "solve": Problem(Solve(HEAT, "euler"), 1),
+    "reverse": Problem(Differentiate(CYCLE, "euler"), MANY),
     "shuffle": Problem(Shuffle(), MANY),
 }
 #: A few values saved round a loop cost little. Spilled sums would be hundreds of bytes.
@@ -43,7 +47,7 @@ SPILL_BYTES = 64
             for family, problem in FAMILIES.items()
             for architecture in ARCHITECTURES
         ),
-        pytest.param(Problem(Solve(HEAT, taped=True), 1), "sm_86", id="tsit5-sm_86"),
+        pytest.param(Problem(Differentiate(HEAT), 1), "sm_86", id="tsit5-sm_86"),
     ],
 )
 def test_fused_kernels(problem, architecture):

@@ -8,8 +8,8 @@ from typing import Any
 from autodispatch._ir.expr import Expr, nodes
 from autodispatch._ir.program import Program
 
-#: Run-time data, and what only pricing reads.
-_NOT_CODE = frozenset({"values", "kept", "share"})
+#: Run-time data, and what only pricing and the moving of operands read.
+_NOT_CODE = frozenset({"values", "kept", "access", "share"})
 
 
 class Transcript:

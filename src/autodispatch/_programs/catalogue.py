@@ -36,9 +36,10 @@ def _standard_task(op: str, structure: Structure) -> Task:
             f"op 'ode' needs a chain whose input holds its output, but {structure} has "
             f"{structure.n_in} inputs and {structure.n_out} outputs"
         )
+    from autodispatch._programs.ode.systems import chain_system
     from autodispatch._programs.ode.tasks import Solve
 
-    return Solve(structure)
+    return Solve(chain_system(structure, False))
 
 
 def standard_problem(

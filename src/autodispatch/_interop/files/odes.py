@@ -11,7 +11,7 @@ _OPTIONS = "solver", "rtol", "atol", "dt", "max_steps", "time_input"
 
 
 def describe(ode: NeuralODE, saving: Saving) -> Fields:
-    ode._task()  # Refuses options that have been assigned into disagreement.
+    ode._solver()  # Refuses options that have been assigned into disagreement.
     return {"net": saving.place(ode.net), **{name: getattr(ode, name) for name in _OPTIONS}}
 
 

@@ -1,36 +1,29 @@
-"""The Python loop above a back end's solver: windows of steps, checkpoints, and failures."""
+"""A whole solve, and any way back: one launch if that suffices, else windows and checkpoints."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from autodispatch._dispatch import environment
 from autodispatch._dispatch.call import Call
-from autodispatch._dispatch.residency import Resident
-from autodispatch._errors import SolverError
-from autodispatch._ir.problem import Problem
-from autodispatch._models.inputs.checks import FLOAT64
+from autodispatch._dispatch.residency import Holder, Resident
+from autodispatch._dispatch.settings import untraced
+from autodispatch._errors import RouteError, SolverError
+from autodispatch._models.ode.windows import Launch, Outcome, Span, span
 from autodispatch._programs.ode.stages import (
+    BAD_START,
     NOT_FINITE,
     STEP_TOO_SMALL,
     TOO_MANY_STEPS,
     Clock,
-    Entry,
     Limits,
-    OdeTask,
-    Strain,
 )
-from autodispatch._programs.ode.tasks import Reverse, Solve
 from autodispatch._routes import places
-from autodispatch._routes.places import Array, Place
-from autodispatch._routes.protocol import Route
+from autodispatch._routes.places import Array
+from autodispatch._routes.protocol import Fault, Route
 
-#: Attempts in the first window and in the longest. Each is twice as long as the one before.
-_FIRST_WINDOW, _LONGEST_WINDOW = 32, 1024
-solve_task, _reverse_task = lru_cache(Solve), lru_cache(Reverse)
-_WINDOW = Limits._fields.index("window")
 _FAILURES = {
     TOO_MANY_STEPS: "it used up max_steps={max_steps}; raise max_steps, or loosen rtol and atol "
     "(or raise dt). If that does not help, the system is stiff or blows up",
@@ -38,228 +31,207 @@ _FAILURES = {
     "The solution may blow up here",
     NOT_FINITE: "its state is no longer finite; solve over a shorter time, rescale the state, "
     "lower dt, or use float64",
+    BAD_START: "its start is not finite; pass a finite u0",
 }
+_N_RESULTS = len(Outcome._fields)
+_NO_DATA = None, None, None, None
 
 
-@dataclass(frozen=True)
-class InitialValues:
-    """Initial value problems, as host arrays. `times` and `inputs` may have one row for all.
+class Held(Holder):
+    """Weights that stay as they are for all the launches of a job."""
 
-    `times` is (T, rows, 3) as `OdeTask` has it, `clock` is (rows, fields), `u0` is (rows, n).
+    __slots__ = ("resident",)
+
+    def __init__(self, resident: Resident) -> None:
+        self.resident = resident
+
+
+class InitialValues(NamedTuple):
+    """Initial value problems, as `OdeTask` takes them. Results lie where `start` does.
+
+    The other arrays are on the host. `times`, `inputs` and `clock` may have one row for all.
     """
 
-    task: OdeTask
-    limits: Limits[float]
+    weights: list[Held]
+    limits: Array
     times: Array
     inputs: Array | None
     clock: Array
-    u0: Array
+    start: Array
+    #: What a row is expected to take.
+    steps: int
+    n_rows: int
     #: The rows that the caller knows: with multiple shooting, each segment repeats them.
     n_series: int
     #: If these are only some of the caller's problems: which, and out of how many.
     selection: tuple[Array, int] | None = None
 
     def select(self, rows: Array) -> "InitialValues":
-        def part(array: Array) -> Array:
-            return array if array.shape[1] == 1 else array.take(rows, axis=1)
+        """These rows, on the host."""
 
-        return replace(
-            self,
-            times=part(self.times),
-            inputs=None if self.inputs is None else part(self.inputs),
-            clock=self.clock[rows],
-            u0=self.u0[rows],
-            selection=(rows, len(self.u0)),
+        def part(array: Array, axis: int) -> Array:
+            return array if array.shape[axis] == 1 else array.take(rows, axis)
+
+        numbers, total = self.selection or (np.arange(self.n_rows), self.n_rows)
+        return self._replace(
+            times=part(self.times, 1),
+            inputs=None if self.inputs is None else part(self.inputs, 1),
+            clock=part(self.clock, 0),
+            start=places.move(self.start, None).reshape(self.n_rows, -1)[rows],
+            n_rows=len(rows),
+            selection=(numbers[rows], total),
         )
 
     def name_of(self, row: int) -> str:
         """The row as the caller knows it."""
-        numbers, total = self.selection or (range(len(self.u0)), len(self.u0))
+        numbers, total = self.selection or (range(self.n_rows), self.n_rows)
         segment, series = divmod(int(numbers[row]), self.n_series)
         return f"row {series}" + f" of segment {segment}" * (total > self.n_series)
 
 
 class _Checkpoint(NamedTuple):
-    """The solver before window number `window`. `state` lies where the route works."""
+    """The solver before window number `window`."""
 
     window: int
     clock: Array
     state: Array
 
-
-class _Tape(NamedTuple):
-    clock: Array
-    steps: Array
-    stages: Array
+    def after(self, outcome: Outcome) -> "_Checkpoint":
+        reached = (places.move(each, None) for each in (outcome.new_clock, outcome.new_state))
+        return _Checkpoint(self.window + 1, *reached)
 
 
-@dataclass
-class _Trail:
-    """What a stretch of windows leaves for the way back: all its tapes, or some checkpoints."""
-
-    tapes: list[_Tape] | None = field(default_factory=list)
-    checkpoints: list[_Checkpoint] = field(default_factory=list)
-    spacing: int = 1
-    stop: int = 0
-
-
-@lru_cache
-def _problem(task: OdeTask, rows: int, length: int, *given: tuple[int, ...]) -> Problem:
-    """A window of `length` attempts, for times and any inputs of the `given` shapes."""
-    n_times = given[0][0]
-    extents = (
-        *((name, *shape[:2]) for name, shape in zip(("times", "inputs"), given, strict=False)),
-        ("solution", n_times, rows),
-        ("cotangent", n_times, rows),
-        ("steps", length, rows),
-        ("stages", length * task.tableau.n_stages, rows),
-    )
-    return Problem(task, rows, 1, length, extents)  # type: ignore[arg-type]
+@contextmanager
+def held_to(route: Route) -> Iterator[None]:
+    """For the calls of a job that has been given `route`. A GPU's fault is the job's to answer."""
+    try:
+        with untraced(route.name):
+            yield
+    except RouteError as error:
+        if route.device == "gpu" and isinstance(error.__cause__, Fault):
+            raise error.__cause__ from None
+        raise
 
 
 class Integration:
-    """One solve on one route, and perhaps its reverse pass.
+    """A task on some problems, with a given `cotangent` or the `data` of its loss, if it has one.
 
-    Half the workspace is for tapes. A solve whose tapes outgrow it keeps checkpoints instead, and
-    runs from each again on the way back; checkpoints that outgrow a quarter are thinned in turn.
+    A solve whose tape outgrows half the workspace keeps checkpoints instead, and runs from each
+    again on the way back; checkpoints that outgrow a quarter are thinned in turn.
     """
 
+    __slots__ = ("cotangent", "data", "launch", "length", "problems")
+
     def __init__(
-        self, call: Call, route: Route, place: Place, weights: Resident, problems: InitialValues
+        self,
+        launch: Launch,
+        problems: InitialValues,
+        cotangent: Array | None = None,
+        data: tuple[Any, ...] = _NO_DATA,
     ) -> None:
-        self.call, self.route, self.place, self.problems = call, route, place, problems
-        self.resident, self.weights, self.dtype = weights, weights.on(place), problems.u0.dtype
-        self.n_rows, self.n_state = problems.u0.shape
-        given = [problems.times] if problems.inputs is None else [problems.times, problems.inputs]
-        self.given = {
-            name: places.move(array, place)
-            for name, array in zip(("times", "inputs"), given, strict=False)
-        }
-        self.given_shapes = [array.shape for array in given]
-        self.empty: Callable[..., Array] = (
-            np.empty if place is None else partial(places.buffer, place=place)
-        )
-        self.shape = len(problems.times), self.n_rows, self.n_state
-        self.solution = self.empty(self.shape, self.dtype)
-        self.n_stages = problems.task.tableau.n_stages
-        self.step_bytes = self.n_stages * problems.u0.nbytes + 8 * len(Entry._fields) * self.n_rows
-        self.budget = call.environment.machine.workspace_bytes // 2
-        self.trail = _Trail()
-        self.clock = problems.clock
-        self.strain = np.zeros((self.n_rows, len(Strain._fields)))
+        self.launch, self.problems, self.cotangent, self.data = launch, problems, cotangent, data
 
-    def along(self, problems: InitialValues) -> "Integration":
-        """Another integration, with the same weights and on the same route."""
-        return Integration(self.call, self.route, self.place, self.resident, problems)
-
-    def solve(self, taped: bool = False) -> Array:
-        """The solution on the host. Only after a `taped` solve can `reverse` follow."""
+    def run(self) -> Outcome:
+        """Raises `SolverError` if a row fails."""
         problems = self.problems
-        start = _Checkpoint(0, problems.clock, places.move(problems.u0, self.place))
-        self.trail = self._integrate(start, None, taped)
-        solution = places.move(self.solution, None)
-        solution[0] = problems.u0
-        return solution
+        outcome = self._window(span(problems.steps), problems.clock, problems.start, self.cotangent)
+        if not outcome.unfinished:
+            return outcome
+        self._refuse_failures(outcome)
+        self.length = self.launch.long_length(problems.n_rows)
+        start = _Checkpoint(0, problems.clock, problems.start)
+        with untraced():
+            if not self.launch.is_taped:
+                return self._advance(start.after(outcome), outcome.saved)[1]
+            del outcome
 
-    def reverse(self, cotangent: Array) -> tuple[Array, Array]:
-        """(du0, dparams) of the steps taken, on the host, for a host cotangent of the solution."""
-        state = places.move(np.zeros(self.shape[1:], self.dtype), self.place)
-        parts = self._unwind(self.trail, state, places.move(cotangent, self.place))
-        return places.move(state, None) + cotangent[0], parts
+            def job(route: Route, _: object) -> Outcome:
+                with held_to(route):  # Another route's rounding would lead to other steps.
+                    return self._there_and_back(start)
 
-    def _length(self, window: int) -> int:
-        planned = min(_FIRST_WINDOW << min(window, 16), _LONGEST_WINDOW)
-        return max(1, min(planned, self.budget // self.step_bytes))
+            return self.routed(self.length).run(job, [each.resident for each in problems.weights])
 
-    def _launch(self, task: OdeTask, length: int, tape: Sequence[Array], **arrays: Array) -> None:
-        plan = self.call.plan(self.route, _problem(task, self.n_rows, length, *self.given_shapes))
-        limits = np.array(self.problems.limits)
-        limits[_WINDOW] = length
-        arrays |= dict(zip(("steps", "stages"), tape, strict=False))
-        plan(
-            *task.program.arrange(
-                {"weights0": self.weights, "limits": limits, **self.given, **arrays}
-            )
-        )
+    def routed(self, steps: int) -> Call:
+        """The choice of a route for this many steps in all."""
+        problems = self.problems
+        given = self._arguments(problems.clock, problems.start, self.cotangent, None)
+        return self.launch.routed(Span(steps, self.launch.long_length(problems.n_rows)), *given)
 
-    def _integrate(self, start: _Checkpoint, stop: int | None, taped: bool) -> _Trail:
-        """Run windows from `start` until number `stop`, or until every row has arrived."""
-        trail, task = _Trail([] if taped else None), self.problems.task
-        window, clock, state = start
-        tape_bytes = 0
+    def _arguments(
+        self, clock: Array, state: Array, saved: Array | None, later: Outcome | None
+    ) -> tuple[Any, ...]:
+        weights, limits, times, inputs, _, start, _, n_rows, *_ = self.problems
+        state_bar = strain = dinputs = None
+        if later is not None:
+            state_bar, strain = later.new_state_bar, places.move(later.new_strain, None)
+        if inputs is not None and self.launch.by_inputs:
+            dinputs = np.zeros((len(inputs), n_rows, inputs.shape[-1]), start.dtype)
+        owed = state_bar, strain, dinputs
+        return limits, times, inputs, start, clock, state, saved, *owed, *self.data, *weights
+
+    def _window(
+        self, span: Span, clock: Array, state: Array, saved: Array, later: Outcome | None = None
+    ) -> Outcome:
+        results = self.launch.call(span, *self._arguments(clock, state, saved, later))
+        return Outcome._make(results[:_N_RESULTS])
+
+    def _long_window(
+        self, start: _Checkpoint, saved: Array, later: Outcome | None = None
+    ) -> Outcome:
+        """It is replayed if what is owed from `later` windows is known."""
+        window = span(self.length, self.length, start.window == 0, later is not None)
+        return self._window(window, start.clock, start.state, saved, later)
+
+    def _advance(
+        self, here: _Checkpoint, saved: Array | None, stop: int | None = None
+    ) -> tuple[list[_Checkpoint], Outcome, int]:
+        """Run windows until all rows arrive, or up to number `stop`.
+
+        Returns checkpoints for some of them, and the last one's outcome and number.
+        """
+        first, spacing, checkpoints = here.window, 1, []
+        budget = environment.current().machine.workspace_bytes // 4
         while True:
-            if taped:
-                self._checkpoint(trail, _Checkpoint(window, clock, state), window - start.window)
-            clock, state = (
-                clock.copy(),
-                state.copy() if self.place is None else places.copy(state, self.place),
-            )
-            length = self._length(window)
-            tape_bytes += length * self.step_bytes
-            if trail.tapes and tape_bytes > self.budget:
-                trail.tapes = None
-            tape = [] if trail.tapes is None else self._blank_tape(length)
-            solve = solve_task(task.structure, task.solver, task.time_input, bool(tape))
-            self._launch(solve, length, tape, clock=clock, state=state, solution=self.solution)
-            if trail.tapes is not None:
-                trail.tapes.append(_Tape(clock, *tape))
-            window = trail.stop = window + 1
-            if self._arrived(clock) or window == stop:
-                return trail
+            if self.launch.is_taped and not (here.window - first) % spacing:
+                checkpoints.append(here)
+                if len(checkpoints) > max(4, budget // (here.clock.nbytes + here.state.nbytes)):
+                    checkpoints, spacing = checkpoints[::2], 2 * spacing
+            outcome = self._long_window(here, saved)
+            if not outcome.unfinished or here.window + 1 == stop:
+                return checkpoints, outcome, here.window
+            self._refuse_failures(outcome)
+            here, saved = here.after(outcome), saved if outcome.saved is None else outcome.saved
 
-    def _blank_tape(self, length: int) -> list[Array]:
-        return [
-            self.empty((length, self.n_rows, len(Entry._fields)), FLOAT64),
-            self.empty((length * self.n_stages, *self.shape[1:]), self.dtype),
-        ]
+    def _there_and_back(self, start: _Checkpoint) -> Outcome:
+        """The last window has gone back over itself, since all its rows arrived."""
+        checkpoints, last, number = self._advance(start, self.cotangent)
+        return self._unwind(checkpoints, number, last)
 
-    def _checkpoint(self, trail: _Trail, here: _Checkpoint, n_windows: int) -> None:
-        if n_windows % trail.spacing:
-            return
-        trail.checkpoints.append(here)
-        size = here.clock.nbytes + here.state.nbytes
-        if len(trail.checkpoints) > max(4, self.budget // 2 // size):
-            trail.checkpoints, trail.spacing = trail.checkpoints[::2], 2 * trail.spacing
+    def _unwind(self, checkpoints: list[_Checkpoint], stop: int, later: Outcome) -> Outcome:
+        """Go back over the windows before number `stop`, from the outcome of the `later` ones."""
+        saved = later.saved if self.cotangent is None else self.cotangent
+        for checkpoint in reversed([each for each in checkpoints if each.window < stop]):
+            if checkpoint.window + 1 < stop:
+                later = self._unwind(self._advance(checkpoint, saved, stop)[0], stop, later)
+            else:
+                own = self._long_window(checkpoint, saved, later)
+                later = later._replace(
+                    doubts=own.doubts,
+                    new_state_bar=own.new_state_bar,
+                    new_strain=own.new_strain,
+                    gradient=None if own.gradient is None else own.gradient + later.gradient,
+                    dinputs=None if own.dinputs is None else own.dinputs + later.dinputs,
+                )
+            stop = checkpoint.window
+        return later
 
-    def _unwind(self, trail: _Trail, state: Array, cotangent: Array) -> Array:
-        """Take `state`, the cotangent of the state, back over a trail. Returns its dparams."""
-        task = self.problems.task
-        total = None
-        if trail.tapes is None:
-            stop = trail.stop
-            for checkpoint in reversed(trail.checkpoints):
-                part = self._unwind(self._integrate(checkpoint, stop, True), state, cotangent)
-                total, stop = part if total is None else total + part, checkpoint.window
-        while trail.tapes:
-            clock, *tape = trail.tapes.pop()
-            part = np.empty(task.structure.n_params, self.dtype)
-            reverse = _reverse_task(task.structure, task.solver, task.time_input)
-            self._launch(
-                reverse,
-                len(tape[0]),
-                tape,
-                clock=clock,
-                state=state,
-                cotangent=cotangent,
-                strain=self.strain,
-                gradient=part,
-            )
-            total = part if total is None else total + part
-        return total
-
-    @property
-    def attempts(self) -> int:
-        """The most steps that any row has tried."""
-        return int(Clock(*self.clock.T).attempts.max())
-
-    def _arrived(self, table: Array) -> bool:
-        self.clock, clock = table, Clock(*table.T)
+    def _refuse_failures(self, outcome: Outcome) -> None:
+        clock = Clock(*places.move(outcome.new_clock, None).T)
         if np.count_nonzero(clock.status):
             failed = int(clock.status.nonzero()[0][0])
             time = clock.origin[failed] + clock.direction[failed] * clock.t[failed]
             cause = _FAILURES[int(clock.status[failed])]
             raise SolverError(
                 f"{self.problems.name_of(failed)} stopped at t = {time:.12g}: "
-                + cause.format(max_steps=int(self.problems.limits.max_steps))
+                + cause.format(max_steps=int(Limits(*self.problems.limits).max_steps))
             )
-        return bool(clock.cursor.min() >= self.shape[0])

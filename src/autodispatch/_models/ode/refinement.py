@@ -1,24 +1,25 @@
 """Gradients that meet the tolerances, where the steps that suit the state are too long for them.
 
 A solver sees only the error of the state. At or near rest that is tiny however long the step, while
-the derivatives still decay, swing or grow at the system's own rates. So each row is screened, at
-little cost, and those in doubt are solved on ever shorter steps until two gradients agree.
+the derivatives still decay, swing or grow at the system's own rates. So the kernel screens each
+row, and those in doubt are solved on ever shorter steps until two gradients agree.
 """
 
 import math
 import warnings
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from autodispatch._dispatch.settings import untraced
 from autodispatch._errors import SolverError
 from autodispatch._models.ode.integration import InitialValues, Integration
-from autodispatch._programs.ode.stages import EPSILON, Clock, Strain
+from autodispatch._models.ode.windows import Launch, Outcome, launch_of
+from autodispatch._programs.ode.stages import EPSILON, Clock, Limits, Strain
 from autodispatch._programs.ode.tableaus import TSIT5
+from autodispatch._programs.ode.tasks import Differentiate
+from autodispatch._routes import places
 from autodispatch._routes.places import Array
-
-#: (du0, dparams)
-Gradient = tuple[Array, Array]
 
 _ORDER = TSIT5.order
 #: Tsit5 estimates a relative error of about this times z^5 for a step of z time constants.
@@ -37,105 +38,151 @@ _MOST_HALVINGS = 16
 _SPARE_STEPS = 4
 
 
-def pull_back(integration: Integration, cotangent: Array) -> Gradient:
-    """The gradient of sum(cotangent * solution), after the integration's taped solve."""
-    du0, dparams = integration.reverse(cotangent)
-    problems = integration.problems
-    if not problems.task.tableau.adaptive:
-        return du0, dparams
-    (rows,) = _in_doubt(integration).nonzero()
-    if rows.size:
-        rows = rows[cotangent[1:, rows].any(axis=(0, 2))]
-    if not rows.size or not np.isfinite(cotangent).all():
-        return du0, dparams
-    others = np.delete(np.arange(len(du0)), rows)
+class _Gradient(NamedTuple):
+    """On the host, with an axis of rows. `dinputs` is (T, rows, m). One not asked for is empty."""
 
-    def share(rows: Array) -> Gradient:
-        return _solved(integration, problems.select(rows)).reverse(cotangent.take(rows, axis=1))
+    du0: Array
+    dparams: Array
+    dinputs: Array
 
-    with np.errstate(all="ignore"):
-        coarse = share(rows) if others.size else (du0, dparams)
-        du0[rows], fine = _refine(integration, rows, cotangent.take(rows, axis=1), coarse)
+    @staticmethod
+    def of(outcome: Outcome, n_rows: int) -> "_Gradient":
+        du0 = places.move(outcome.new_state_bar, None).reshape(n_rows, -1)
+        dparams = du0[0, :0] if outcome.gradient is None else places.move(outcome.gradient, None)
+        return _Gradient(
+            du0, dparams, du0[None][:0] if outcome.dinputs is None else outcome.dinputs
+        )
+
+
+def screening(rtol: float, atol: float, itemsize: int, by_row: bool) -> tuple[float, ...]:
+    """The last three `Limits`.
+
+    If only the sum over rows is wanted, and no gradient `by_row`, a stable row may use the part of
+    the tolerance that the others leave.
+    """
+    attainable = _attainable(rtol, atol, itemsize)
+    strain = math.pow(_LENIENCY * attainable / _ERROR_CONSTANT, 1 / _ORDER)
+    worst = strain if by_row else max(strain, _STABLE_STRAIN)
+    return strain, worst, _ALLOWED_BLUR * attainable**_BLUR_POWER
+
+
+def _attainable(rtol: float, atol: float, itemsize: int) -> float:
+    """The relative error to aim at."""
+    return (rtol or atol) + _ROUNDINGS * EPSILON[itemsize]
+
+
+def differentiated(integration: Integration) -> Outcome:
+    """Its outcome, with gradients to within the tolerances. The loss is that of the first solve."""
+    outcome = integration.run()
+    if not outcome.doubts:
+        return outcome
+    problems, given = integration.problems, integration.cotangent
+    cotangent = places.move(outcome.saved if given is None else given, None)
+    if not np.isfinite(cotangent).all():
+        return outcome
+    with untraced(), np.errstate(all="ignore"):
+        du0, dparams, dinputs = _Refinement(integration, cotangent).corrected(outcome)
+    place = places.place_of(problems.start)
+    return outcome._replace(
+        new_state_bar=places.deliver(du0.reshape(problems.start.shape), place),
+        gradient=None if outcome.gradient is None else places.deliver(dparams, place),
+        dinputs=None if outcome.dinputs is None else dinputs,
+    )
+
+
+class _Refinement:
+    """The cotangent stays that of the first solve, so that all gradients are of one function."""
+
+    def __init__(self, integration: Integration, cotangent: Array) -> None:
+        self.problems = problems = integration.problems
+        self.launch = _for_a_cotangent(integration.launch)
+        self.cotangent = cotangent.reshape(len(cotangent), problems.n_rows, -1)
+        self.limits = limits = Limits(*problems.limits.tolist())
+        self.rounding = _attainable(0, 0, cotangent.itemsize)
+        self.rtol = _attainable(limits.rtol, limits.atol, cotangent.itemsize)
+
+    def _solved(self, problems: InitialValues, rows: Array) -> Outcome:
+        return Integration(self.launch, problems, self.cotangent.take(rows, axis=1)).run()
+
+    def _share(self, rows: Array) -> _Gradient:
+        return _Gradient.of(self._solved(self.problems.select(rows), rows), len(rows))
+
+    def corrected(self, outcome: Outcome) -> _Gradient:
+        whole = du0, dparams, dinputs = _Gradient.of(outcome, self.problems.n_rows)
+        strain, clock = (
+            places.move(each, None) for each in (outcome.new_strain, outcome.new_clock)
+        )
+        in_doubt = Strain(*strain.T).is_in_doubt
+        (rows,), (others,) = in_doubt.nonzero(), (in_doubt == 0).nonzero()
+        if not rows.size:
+            return whole
+        coarse = self._share(rows) if others.size else whole
+        fine = self._refine(rows, coarse, Strain(*strain[rows].T), Clock(*clock[rows].T))
         if not others.size:
-            return du0, fine
+            return fine
+        du0[rows], dinputs[:, rows] = fine.du0, fine.dinputs
         # A slight correction spares solving the other rows again. A large one would leave its own
         # error behind, since rows solved apart need not take exactly the same steps.
-        corrected = dparams + (fine - coarse[1])
-        stable = Strain(*integration.strain.T).z.max() <= _STABLE_STRAIN
-        if stable and _change(dparams, corrected, 0) <= _attainable(problems):
-            return du0, corrected
-        return du0, share(others)[1] + fine
+        corrected = dparams + (fine.dparams - coarse.dparams)
+        is_stable = Strain(*strain.T).z.max() <= _STABLE_STRAIN
+        if not (is_stable and _change(dparams, corrected, 0) <= self.rtol) and dparams.size:
+            corrected = self._share(others).dparams + fine.dparams
+        return _Gradient(du0, corrected, dinputs)
 
-
-def _solved(integration: Integration, problems: InitialValues) -> Integration:
-    again = integration.along(problems)
-    again.solve(taped=True)
-    return again
-
-
-def _rounding(problems: InitialValues) -> float:
-    return _ROUNDINGS * EPSILON[problems.u0.itemsize]
-
-
-def _attainable(problems: InitialValues) -> float:
-    """The relative error to aim at."""
-    return (problems.limits.rtol or problems.limits.atol) + _rounding(problems)
-
-
-def _allowed_strain(problems: InitialValues) -> float:
-    return math.pow(_LENIENCY * _attainable(problems) / _ERROR_CONSTANT, 1 / _ORDER)
-
-
-def _in_doubt(integration: Integration) -> Array:
-    """Which rows' steps may have been too long for their gradients."""
-    clock, z = Clock(*integration.clock.T), Strain(*integration.strain.T).z
-    outpaced = z > _allowed_strain(integration.problems)
-    # The tolerances pass any error in slopes that hardly vary, as behind a last layer of about
-    # zero. The gradient is an integral of what varies, so that must be resolved on its own scale.
-    blurred = (
-        clock.drift > _ALLOWED_BLUR * _attainable(integration.problems) ** _BLUR_POWER * clock.bend
-    )
-    return outpaced | blurred
-
-
-def _refine(
-    integration: Integration, rows: Array, cotangent: Array, gradient: Gradient
-) -> Gradient:
-    """Halve the steps of these rows until their gradient stops changing."""
-    problems, strain = integration.problems.select(rows), Strain(*integration.strain[rows].T)
-    rtol = _attainable(problems)
-    floor = problems.limits.atol / rtol * abs(cotangent[1:]).max(axis=(0, 2))
-    longest = np.minimum(_spans(problems.times), Clock(*integration.clock[rows].T).longest)
-    missed, changes = strain.z > _STABLE_STRAIN, []
-    for halvings in range(1, _MOST_HALVINGS + 1):
-        hardest = missed & (problems.times[..., 1] == strain.stop)
-        cap = strain.dt * np.minimum(1, _STABLE_STRAIN / strain.z)
-        longest = np.where(hardest, np.minimum(longest, cap), longest) / 2
-        try:
-            finer = _solved(integration, _shortened(problems, longest, halvings))
-        except SolverError as error:
-            if strain.z.max() > 2 * _STABLE_STRAIN:
-                raise SolverError(f"on the steps that its gradient needs, {error}") from None
-            break
-        (du0, dparams), gradient = gradient, finer.reverse(cotangent)
-        changes.append(
-            max(
-                _change(du0, gradient[0], floor[:, None]),
-                _change(dparams, gradient[1], floor.max()),
+    def _refine(
+        self, rows: Array, gradient: _Gradient, strain: Strain[Array], clock: Clock[Array]
+    ) -> _Gradient:
+        """Halve the steps of these rows until their gradient stops changing."""
+        problems, rtol = self.problems.select(rows), self.rtol
+        floor = self.limits.atol / rtol * strain.pull[:, None]
+        longest = np.minimum(_spans(problems.times), clock.longest)
+        missed, changes = strain.z > _STABLE_STRAIN, []
+        for halvings in range(1, _MOST_HALVINGS + 1):
+            hardest = missed & (problems.times[..., 1] == strain.stop)
+            cap = strain.dt * np.minimum(1, _STABLE_STRAIN / strain.z)
+            longest = np.where(hardest, np.minimum(longest, cap), longest) / 2
+            try:
+                finer = self._solved(self._shortened(problems, longest, halvings), rows)
+            except SolverError as error:
+                if strain.z.max() > 2 * _STABLE_STRAIN:
+                    raise SolverError(f"on the steps that its gradient needs, {error}") from None
+                break
+            old, gradient = gradient, _Gradient.of(finer, len(rows))
+            changes.append(
+                max(
+                    _change(old.du0, gradient.du0, floor),
+                    _change(old.dparams, gradient.dparams, floor.max()),
+                    _change(old.dinputs.T, gradient.dinputs.T, floor),
+                )
             )
+            # Agreement proves nothing about a step that was too long and has not become shorter.
+            before, strain = strain, Strain(*places.move(finer.new_strain, None).T)
+            missed = strain.z > np.clip(0.9 * before.z, self.limits.strain, _STABLE_STRAIN)
+            if not missed.any() and (changes[-1] <= rtol or _at_a_kink(changes, rtol)):
+                return gradient
+        warnings.warn(
+            "the ODE's gradient had not settled on the shortest steps tried, and may miss the "
+            "tolerances; raise max_steps, loosen rtol, use float64, or use more segments",
+            RuntimeWarning,
+            stacklevel=2,
         )
-        # Agreement proves nothing about a step that was too long and has not become shorter.
-        before, strain = strain, Strain(*finer.strain.T)
-        missed = strain.z > np.clip(0.9 * before.z, _allowed_strain(problems), _STABLE_STRAIN)
-        if not missed.any() and (changes[-1] <= rtol or _at_a_kink(changes, rtol)):
-            return gradient
-    warnings.warn(
-        "the ODE's gradient had not settled on the shortest steps tried, and may miss the "
-        "tolerances; raise max_steps, loosen rtol, use float64, or use more segments",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-    return gradient
+        return gradient
+
+    def _shortened(self, problems: InitialValues, longest: Array, halvings: int) -> InitialValues:
+        """With steps of at most `longest`, and tolerances that halve the rest as often."""
+        times = np.empty((*longest.shape, 3))
+        times[..., :2], times[..., 2] = problems.times[..., :2], longest
+        tighter, limits = max(2.0 ** (-halvings * _ORDER), self.rounding / self.rtol), self.limits
+        limits = limits._replace(rtol=limits.rtol * tighter, atol=limits.atol * tighter)
+        # Counting from below zero grants the spare steps, and leaves messages the true max_steps.
+        clock = problems.clock.copy()
+        Clock(*clock.T).attempts[:] = (1 - _SPARE_STEPS) * limits.max_steps
+        return problems._replace(times=times, limits=np.array(limits), clock=clock)
+
+
+def _for_a_cotangent(launch: Launch) -> Launch:
+    task = launch.task
+    return launch_of(Differentiate, task.system, task.solver, None, launch.wrt, launch.by_inputs)
 
 
 def _spans(times: Array) -> Array:
@@ -146,21 +193,10 @@ def _spans(times: Array) -> Array:
     return stop - np.maximum.accumulate(np.where(begins, time, 0))
 
 
-def _shortened(problems: InitialValues, longest: Array, halvings: int) -> InitialValues:
-    """The problems with steps of at most `longest`, and tolerances that halve the rest as often."""
-    times = np.empty((*longest.shape, 3))
-    times[..., :2], times[..., 2] = problems.times[..., :2], longest
-    tighter = max(2.0 ** (-halvings * _ORDER), _rounding(problems) / _attainable(problems))
-    limits = problems.limits
-    limits = limits._replace(rtol=limits.rtol * tighter, atol=limits.atol * tighter)
-    # Counting from below zero grants the spare steps, and leaves messages the caller's max_steps.
-    clock = problems.clock.copy()
-    Clock(*clock.T).attempts[:] = (1 - _SPARE_STEPS) * limits.max_steps
-    return replace(problems, times=times, limits=limits, clock=clock)
-
-
 def _change(old: Array, new: Array, floor: Array | float) -> float:
     """The largest change, relative to its own entry, to the mean of its row, and to `floor`."""
+    if not new.size:
+        return 0.0
     size = abs(new).astype(float)
     scale = size + size.mean(axis=-1, keepdims=True) + floor + np.finfo(new.dtype).tiny
     return float(np.nan_to_num(abs(new - old) / scale, nan=math.inf).max())

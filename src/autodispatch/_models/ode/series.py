@@ -1,20 +1,24 @@
-"""Times, inputs and observations, checked, and cut into segments for multiple shooting."""
+"""Times and inputs, checked, and cut into segments for multiple shooting."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
+from autodispatch._graph.graph import Shape
 from autodispatch._models.inputs import checks
 from autodispatch._models.inputs.checks import FLOAT64
+from autodispatch._programs.ode.stages import GOING, Clock
 from autodispatch._routes.places import Array
 
-#: A loop passes the same times again and again. Up to this many are checked only once.
-_REMEMBERED_TIMES = 4096
+#: A loop passes the same times again and again. Up to this many numbers are checked only once.
+_REMEMBERED = 4096
+_AT_START = Clock(*[0.0] * len(Clock._fields))._replace(cursor=1, status=GOING)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Timeline:
     """`ts` is (T, rows) and `inputs` (T, rows, m), in float64. Either may have one row for all."""
 
@@ -23,30 +27,41 @@ class Timeline:
     _times: dict[bool, Array] = field(default_factory=dict)
 
     @staticmethod
-    def of(ts: Any, inputs: Any, rows: tuple[int, ...], n_inputs: int) -> "Timeline":
-        """`rows` is the shape of the state without its features: () or (rows,)."""
+    def of(ts: Any, inputs: Any, rows: Shape, one_input: Shape | None, why: str) -> "Timeline":
+        """`rows` is () or (rows,). `one_input` is the shape that the system takes, for `why`."""
         ts = checks.host_floats(ts, FLOAT64, "ts")
         if not ts.ndim or not len(ts) or ts.shape[1:] not in ((), rows):
             wanted = "(T,)" + (f", or (T, {rows[0]}) for each row's own" if rows else "")
             raise ValueError(f"ts has shape {ts.shape}; give one or more times, shaped {wanted}")
-        ts = ts.reshape(len(ts), -1) if ts.size else np.arange(len(ts), dtype=float)[:, None]
-        plain = _remembered(ts.tobytes(), len(ts)) if ts.size <= _REMEMBERED_TIMES else _checked(ts)
+        n_times, ts = len(ts), ts if ts.size else np.arange(len(ts), dtype=float)
         if inputs is None:
-            if n_inputs:
-                raise ValueError(
-                    f"the chain takes {n_inputs} more feature(s) than the state and any time; "
-                    f"pass them as inputs, set time_input=True, or narrow its first layer"
-                )
-            return plain
+            if one_input is not None:
+                raise ValueError(f"{why}; pass them as inputs")
+            return _remembered(ts.tobytes(), n_times) if ts.size <= _REMEMBERED else _checked(ts)
         inputs = checks.host_floats(inputs, FLOAT64, "inputs")
-        if not n_inputs or inputs.shape not in ((len(ts), n_inputs), (len(ts), *rows, n_inputs)):
+        shapes = [] if one_input is None else [(n_times, *r, *one_input) for r in ((), rows)]
+        if inputs.shape not in shapes:
+            remedy = " or ".join(dict.fromkeys(map(str, shapes)))
             raise ValueError(
-                f"inputs has shape {inputs.shape}, but there are {len(ts)} times and the chain's "
-                f"widths leave {n_inputs} feature(s) for inputs; give shape (T, m) or (T, rows, m) "
-                f"to a chain that takes the state, then m inputs, then t if time_input"
+                f"inputs has shape {inputs.shape}, but there are {n_times} times and {why}; "
+                + (f"give it shape {remedy}" if shapes else "leave inputs out")
             )
-        checks.finite(inputs[:-1], "inputs", slice(1))
-        return Timeline(ts, inputs if inputs.ndim == 3 else inputs[:, None])
+        inputs = inputs.reshape(n_times, -1, math.prod(shapes[0][1:]))
+        if ts.size + inputs.size > _REMEMBERED:
+            return _checked(ts, inputs)
+        return _remembered(ts.tobytes(), n_times, inputs.tobytes(), inputs.shape)
+
+    @cached_property
+    def clock(self) -> Array:
+        """The solver's, at the start."""
+        clock = np.tile(_AT_START, (self.ts.shape[1], 1))
+        clock[:, 0], clock[:, 1] = self.ts[0], np.copysign(1, self.ts[-1] - self.ts[0])
+        return clock
+
+    @cached_property
+    def duration(self) -> float:
+        """Of the longest row."""
+        return float(abs(self.ts[-1] - self.ts[0]).max())
 
     def times(self, every_time_stops: bool) -> Array:
         """The solver's `times`: each time counted from the first, the next stop, and no cap."""
@@ -69,11 +84,15 @@ class Timeline:
 
 
 @lru_cache(maxsize=16)
-def _remembered(content: bytes, n_times: int) -> Timeline:
-    return _checked(np.frombuffer(content).reshape(n_times, -1))
+def _remembered(
+    ts: bytes, n_times: int, inputs: bytes | None = None, shape: Shape = ()
+) -> Timeline:
+    held = None if inputs is None else np.frombuffer(inputs).reshape(shape)
+    return _checked(np.frombuffer(ts).reshape(n_times, -1), held)
 
 
-def _checked(ts: Array) -> Timeline:
+def _checked(ts: Array, inputs: Array | None = None) -> Timeline:
+    ts = ts.reshape(len(ts), -1)
     gaps = ts[1:] - ts[:-1]
     good = gaps * np.sign(gaps[:1]) > 0
     if not (good.all() and np.isfinite(ts).all()):
@@ -85,7 +104,9 @@ def _checked(ts: Array) -> Timeline:
             + f" in row {row}" * (ts.shape[1] > 1)
             + "; sort the times and drop repeated ones"
         )
-    return Timeline(ts, None)
+    if inputs is not None:
+        checks.finite(inputs[:-1], "inputs", slice(1))
+    return Timeline(ts, inputs)
 
 
 @dataclass(frozen=True)
@@ -111,47 +132,25 @@ class Segments:
         return np.array([i * length + min(i, n_longer) for i in range(self.count + 1)])
 
     @cached_property
-    def _times(self) -> Array:
-        """Which time each (place in a window, window) is."""
-        offsets = np.arange(self.bounds[1] + 1)[:, None]
-        return np.minimum(self.bounds[:-1] + offsets, self.bounds[1:])
-
-    @cached_property
-    def _sources(self) -> tuple[Array, Array]:
-        """The (place, window) that predicts each time: the window that ends at it or spans it."""
-        times = np.arange(self.n_times)
-        window = np.maximum(np.searchsorted(self.bounds, times) - 1, 0)
-        return times - self.bounds[window], window
+    def table(self) -> Array:
+        """Each window's first time and number of intervals."""
+        return np.stack([self.bounds[:-1], np.diff(self.bounds)], axis=1).astype(np.int64)
 
     def cut(self, timeline: Timeline, n_rows: int) -> Timeline:
-        def windows(array: Array) -> Array:
-            full = np.broadcast_to(array, (self.n_times, n_rows, *array.shape[2:]))
-            return full[self._times].reshape(len(self._times), -1, *array.shape[2:])
-
         if self.count == 1:
             return timeline
-        return Timeline(
-            windows(timeline.ts), None if timeline.inputs is None else windows(timeline.inputs)
-        )
+        size = self.n_times * n_rows * (1 if timeline.inputs is None else timeline.inputs.shape[2])
+        return (_cut if size <= _REMEMBERED else _cut.__wrapped__)(self, timeline, n_rows)
 
-    def _by_window(self, batch: Array) -> Array:
-        return batch.reshape(len(batch), self.count, -1, batch.shape[-1])
 
-    def predictions(self, solution: Array) -> Array:
-        """(T, rows, n) from the batch's solution."""
-        return solution if self.count == 1 else self._by_window(solution)[self._sources]
+@lru_cache(maxsize=16)
+def _cut(segments: Segments, timeline: Timeline, n_rows: int) -> Timeline:
+    bounds = segments.bounds
+    times = np.minimum(bounds[:-1] + np.arange(bounds[1] + 1)[:, None], bounds[1:])
 
-    def gaps(self, solution: Array) -> Array:
-        """Each window's end less the next one's start."""
-        windows = self._by_window(solution)
-        return windows[-1, :-1] - windows[0, 1:]
+    def windows(array: Array) -> Array:
+        full = np.broadcast_to(array, (segments.n_times, n_rows, *array.shape[2:]))
+        return full[times].reshape(len(times), -1, *array.shape[2:])
 
-    def cotangent(self, of_predictions: Array, of_gaps: Array) -> Array:
-        """The cotangent of the batch's solution."""
-        _, n_rows, n_state = of_predictions.shape
-        batch = np.zeros((len(self._times), self.count * n_rows, n_state), of_predictions.dtype)
-        windows = self._by_window(batch)
-        windows[self._sources] = of_predictions
-        windows[-1, :-1] += of_gaps
-        windows[0, 1:] -= of_gaps
-        return batch
+    inputs = timeline.inputs
+    return Timeline(windows(timeline.ts), None if inputs is None else windows(inputs))

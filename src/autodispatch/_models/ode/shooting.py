@@ -1,46 +1,27 @@
 """The loss of an ODE against a series, by single or multiple shooting."""
 
-from dataclasses import replace
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from autodispatch._dispatch.residency import Holder, Resident
-from autodispatch._dispatch.settings import current_settings, untraced
-from autodispatch._graph.graph import Footprint, Graph, Port, Result
+from autodispatch._dispatch.residency import Resident
+from autodispatch._errors import SolverError
+from autodispatch._graph.graph import Graph, Port, Result, Shape
 from autodispatch._graph.node import placeholder
 from autodispatch._models.inputs import checks
 from autodispatch._models.ode.integration import Integration
-from autodispatch._models.ode.refinement import pull_back
-from autodispatch._models.ode.series import Segments, Timeline
-from autodispatch._models.parts.net import Net
-from autodispatch._models.supervised.source import Supervised
-from autodispatch._models.train.penalty import Penalty
-from autodispatch._programs.criterion import Criterion
+from autodispatch._models.ode.penalties import penalty_of
+from autodispatch._models.ode.refinement import differentiated
+from autodispatch._models.ode.series import Segments
+from autodispatch._models.ode.solver import Solver
+from autodispatch._models.supervised import targets
+from autodispatch._models.supervised.layout import weight_axes
+from autodispatch._models.train.penalty import Penalty, check_penalty
+from autodispatch._programs.losses import LOSSES, supervised
 from autodispatch._routes import places
-from autodispatch._routes.places import Array
-
-_segments = lru_cache(Segments)
-
-
-class _Held(Holder):
-    def __init__(self, resident: Resident) -> None:
-        self.resident = resident
-
-
-class _Comparison(Supervised):
-    """The loss of given predictions, with their cotangent. Only a penalty reads the weights."""
-
-    def criterion(self, *arguments: Any, **_: Any) -> Criterion:
-        plain = super().criterion(*arguments)
-        return replace(plain, wrt=plain.wrt if plain.penalised else (), dx=True)
-
-
-@lru_cache(maxsize=256)
-def _comparison(part: Footprint, n_state: int, dtype: str) -> _Comparison:
-    identity = Result(placeholder(0, n_state), (n_state,))
-    return _Comparison(Graph((Port((n_state,)),), (part,), (identity,), dtype))
+from autodispatch._routes.places import Array, Place
 
 
 class Goal(NamedTuple):
@@ -58,59 +39,97 @@ class Goal(NamedTuple):
     continuity: float
 
 
-class Shooting:
-    """A goal, checked once. All arrays are on the host, with an axis of rows."""
+class _Terms(NamedTuple):
+    """What `Misfit` takes, beside the data."""
 
-    def __init__(self, net: Net, n_inputs: int, goal: Goal) -> None:
-        self.net, dtype, n_state = net, net.dtype, net.structure.n_out
-        observed = checks.floats(goal.observed, dtype, "observed")
-        self.place, observed = places.place_of(observed), places.move(observed, None)
-        if observed.ndim not in (2, 3) or observed.shape[-1] != n_state or not observed.size:
+    graph: Graph
+    segments: Segments
+    scales: Array
+
+
+def _terms(
+    dtype: checks.Dtype, shape: Shape, weight_width: int, loss: Any, segments: Any, continuity: Any
+) -> _Terms:
+    """For observations of `shape` (T, rows, n)."""
+    (n_times, n_series, n_state), chosen = shape, LOSSES[checks.one_of(loss, "loss", LOSSES)]
+    windows = Segments(n_times, checks.whole(segments, "segments"))
+    n_terms = n_times * n_series * (1 if chosen.categorical else n_state)
+    n_gaps = max(1, windows.count - 1) * n_series * n_state
+    scales = np.array([1 / n_terms, checks.number(continuity, "continuity") / n_gaps])
+    itself = Graph(
+        (Port((n_state,)),), (), (Result(placeholder(0, n_state), (n_state,)),), dtype.name
+    )
+    return _Terms(supervised(itself, chosen, False, weight_width), windows, scales)
+
+
+_known_terms = lru_cache(maxsize=256, typed=True)(_terms)
+
+
+class Shooting:
+    """A goal, checked once. `observed`, `weight` and `starts` lie together, at `place`.
+
+    `starts` is (segments, [rows,] *state), but a single segment may go without the first axis.
+    """
+
+    def __init__(self, solver: Solver, goal: Goal) -> None:
+        self.solver, self.goal, dtype, n_state = solver, goal, solver.dtype, prod(solver.shape)
+        self.observed = observed = checks.floats(goal.observed, dtype, "observed")
+        rows = solver.rows_of(observed.shape[1:]) if observed.ndim and observed.size else None
+        if rows is None:
+            state = "".join(f", {length}" for length in solver.shape)
             raise ValueError(
-                f"observed has shape {observed.shape} but the chain gives {n_state} slopes; "
-                f"give it shape (T, {n_state}) or (T, rows, {n_state}), with times first"
+                f"observed has shape {observed.shape} but {solver.why_state}; give it shape "
+                f"(T{state or ','}) or (T, rows{state}), with times first"
             )
-        #: () for one series, or (rows,).
-        self.rows = observed.shape[1:-1]
-        self.timeline = Timeline.of(goal.ts, goal.inputs, self.rows, n_inputs)
-        if len(observed) != len(self.timeline.ts):
+        self.place, self.n_series = places.place_of(observed), prod(rows)
+        timeline = solver.timeline(goal.ts, goal.inputs, rows)
+        if len(observed) != len(timeline.ts):
             raise ValueError(
-                f"observed has {len(observed)} times but ts has {len(self.timeline.ts)}; "
+                f"observed has {len(observed)} times but ts has {len(timeline.ts)}; "
                 f"pass observed.T if times are in columns"
             )
-        self.segments = _segments(len(observed), checks.whole(goal.segments, "segments"))
-        self.continuity = checks.number(goal.continuity, "continuity")
-        self.source = _comparison(net.footprint, n_state, dtype.name)
-        weight = None if goal.weight is None else checks.host_floats(goal.weight, dtype, "weight")
-        given = False, observed, observed, weight, goal.loss, goal.penalty
-        #: The observations, their weights, the loss and the penalty.
-        self.data = self.source.convert(*given)[2:]
-        self.observed, self.masked = observed, None
-        if weight is not None:
-            layout = self.source.layout(*given[:5])
-            self.masked = np.broadcast_to(self.data[1].reshape(layout.weight) == 0, observed.shape)
-        self.starts = self._starts(goal.u0, goal.starts).reshape(-1, n_state)
-        self.batch = self.segments.cut(self.timeline, self.n_series)
+        check_penalty(goal.penalty)
+        self.weight = self.masked = None
+        if goal.weight is not None:
+            self._weigh(checks.host_floats(goal.weight, dtype, "weight"), (len(observed), *rows))
+        weight_width = 0 if self.weight is None else self.weight.shape[-1]
+        sizes = dtype, (len(observed), self.n_series, n_state), weight_width
+        try:
+            self.terms = _known_terms(*sizes, goal.loss, goal.segments, goal.continuity)
+        except TypeError:  # Perhaps only because an option cannot be hashed.
+            self.terms = _terms(*sizes, goal.loss, goal.segments, goal.continuity)
+        self.segments = self.terms.segments
+        self.batch = self.segments.cut(timeline, self.n_series)
+        is_plain = goal.u0 is None and goal.starts is None and self.weight is None
+        # The kernel refuses a start that is not finite, which spares a look at it here.
+        self.starts = observed[0, ...] if is_plain and self.segments.count == 1 else self._starts()
 
-    @property
-    def n_series(self) -> int:
-        return self.rows[0] if self.rows else 1
+    def _weigh(self, weight: Array, lead: Shape) -> None:
+        shape, state = self.observed.shape, self.solver.shape
+        axes = weight_axes(weight.shape, shape, lead)
+        weight = weight.reshape(*axes[: len(lead)], *weight.shape[len(lead) :])
+        if prod(weight.shape[len(lead) :]) > 1:
+            weight = np.broadcast_to(weight, (*axes[: len(lead)], *state))
+        weight = np.ascontiguousarray(weight).reshape(*axes[: len(lead)], -1)
+        self.masked = np.broadcast_to(weight == 0, (*lead, prod(state))).reshape(shape)
+        self.weight = places.move(weight, self.place)
 
-    def _starts(self, u0: Any, given: Any) -> Array:
-        """(segments, [rows,] n): the starts that were given, or else the observations there."""
+    def _starts(self) -> Array:
+        """Those that were given, or else the observations there."""
+        goal, dtype = self.goal, self.solver.dtype
         firsts, shape = self.segments.bounds[:-1], self.observed.shape[1:]
-        if given is not None:
-            if u0 is not None:
+        if goal.starts is not None:
+            if goal.u0 is not None:
                 raise ValueError("starts already holds the first start; leave out u0")
-            starts = _shaped(given, self.net.dtype, "starts", (len(firsts), *shape)).copy()
+            starts = _shaped(goal.starts, dtype, "starts", (len(firsts), *shape)).copy()
             unknown = ~np.isfinite(starts)
         else:
-            starts = self.observed.take(firsts, axis=0)
+            starts = places.move(self.observed, None).take(firsts, axis=0)
             unknown = ~np.isfinite(starts)
             if self.masked is not None:
                 unknown |= self.masked[firsts]
-            if u0 is not None:
-                starts[0] = _shaped(u0, self.net.dtype, "u0", shape)
+            if goal.u0 is not None:
+                starts[0] = _shaped(goal.u0, dtype, "u0", shape)
                 unknown[0] = ~np.isfinite(starts[0])
         if np.count_nonzero(unknown):
             segment = int(np.argwhere(unknown)[0, 0])
@@ -118,39 +137,71 @@ class Shooting:
                 f"segment {segment} would start at time number {firsts[segment]} from a state "
                 f"that is masked or not finite; pass a finite guess in starts (or u0), which "
                 f"fit(learn_starts=True) can refine"
+            ) from None
+        return places.move(starts, self.place)
+
+    def refuse_bad_data(self) -> None:
+        """What a fit cannot learn from. It also makes `starts` a copy, with all its axes."""
+        self.starts, observed = self._starts(), places.move(self.observed, None)
+        if self.weight is not None:
+            checks.finite(places.move(self.weight, None), "weight", slice(1))
+        checks.finite(observed, "observed", slice(1), self.masked)
+        flat = -1, prod(self.solver.shape)
+        masked = None if self.masked is None else self.masked.reshape(flat)
+        targets.refuse_one_class(self.goal.loss, flat[1])
+        targets.refuse_improbable(self.goal.loss, observed.reshape(flat), "observed", masked)
+
+    def move_to(self, place: Place) -> None:
+        self.place, self.observed = place, places.move(self.observed, place)
+        self.starts = places.move(self.starts, place)
+        self.weight = None if self.weight is None else places.move(self.weight, place)
+
+    def integration(
+        self,
+        wrt: tuple[int, ...] | None,
+        weights: list[Resident] | None = None,
+        by_starts: bool = False,
+    ) -> Integration:
+        """For a gradient by the parts numbered `wrt`, or with None for the loss alone."""
+        solver, (graph, segments, scales) = self.solver, self.terms
+        return Integration(
+            solver.solving(graph) if wrt is None else solver.differentiating(graph, wrt),
+            solver.problems(
+                self.batch, self.starts, self.n_series, by_row=by_starts, weights=weights
+            ),
+            data=(self.observed, self.weight, segments.table, scales),
+        )
+
+    def evaluate(
+        self,
+        wrt: tuple[int, ...],
+        gradient: bool = True,
+        weights: list[Resident] | None = None,
+        by_starts: bool = False,
+    ) -> tuple[Any, Array, Array]:
+        """The objective and, if asked, its gradients: by `wrt` at `place`, by the starts here."""
+        integration = self.integration(wrt if gradient else None, weights, by_starts)
+        try:
+            outcome = differentiated(integration) if gradient else integration.run()
+        except SolverError:
+            self._starts()
+            raise
+        value, dparams, dstarts = outcome.loss, outcome.gradient, None
+        if self.goal.penalty is not None and wrt:
+            graph, held = self.solver.system.graph, integration.problems.weights
+            more, pull = penalty_of(self.goal.penalty, graph, held, wrt)
+            value += more
+            dparams = dparams + places.move(pull, self.place) if gradient else None
+        if by_starts:
+            starts, ends, dstarts = (
+                places.move(each, None).reshape(self.starts.shape)
+                for each in (self.starts, outcome.new_state, outcome.new_state_bar)
             )
-        return starts
-
-    def refuse_non_finite(self) -> None:
-        if self.masked is not None:
-            checks.finite(self.data[1], "weight", slice(1))
-        checks.finite(self.observed, "observed", slice(1), self.masked)
-        self.source.refuse_bad_data((False, np.zeros_like(self.observed), *self.data))
-
-    def compare(self, weights: Resident, predictions: Array) -> tuple[float, Array, Array]:
-        """The loss with its penalty, its cotangent of the predictions, the penalty's gradient."""
-        # The solution is on the host by now, so this small part of the work stays there.
-        with untraced("cpu" if current_settings().choice != "numpy" else None):
-            given = False, predictions.reshape(self.observed.shape), *self.data, _Held(weights)
-            value, pull, cotangent = self.source.gradient.call(*given)
-        return value, cotangent.reshape(predictions.shape), pull
-
-    def evaluate(self, integration: Integration, gradient: bool) -> tuple[float, Array, Array]:
-        """The objective along an integration from the starts, and if asked (dparams, dstarts)."""
-        segments = self.segments
-        solution = integration.solve(taped=gradient)
-        value, cotangent, pull = self.compare(integration.resident, segments.predictions(solution))
-        if segments.count > 1:
-            gaps = segments.gaps(solution)
-            value += self.continuity * float(np.mean(np.square(gaps, dtype=float)))
-            cotangent = segments.cotangent(cotangent, gaps * (2 * self.continuity / gaps.size))
-        if not gradient:
-            return value, None, None
-        dstarts, dparams = pull_back(integration, cotangent)
-        return value, dparams if pull is None else dparams + pull, dstarts
+            dstarts[1:] -= 2 * float(self.terms.scales[1]) * (ends[:-1] - starts[1:])
+        return value, dparams, dstarts
 
 
-def _shaped(value: Any, dtype: checks.Dtype, name: str, shape: tuple[int, ...]) -> Array:
+def _shaped(value: Any, dtype: checks.Dtype, name: str, shape: Shape) -> Array:
     array = checks.host_floats(value, dtype, name)
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}; to match observed, give it {shape}")

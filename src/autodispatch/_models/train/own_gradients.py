@@ -111,6 +111,12 @@ def _parts_and_gradients(model: Any, grad: Any) -> tuple[list[Part], list[Array]
     return [*trainee.parts], trainee.split(_checked(grad, trainee.dtype, trainee.params_shape))
 
 
+def apply(updater: Updater, trainee: Trainee, grads: list[Array]) -> None:
+    """With a gradient for each part."""
+    updating = _updating(trainee.footprints, trainee.members, trainee.dtype)
+    updater.update(trainee, updating.call, *trainee.parts, *grads)
+
+
 def update(updater: Updater, model: Any, grad: Any) -> None:
     if (
         isinstance(model, Model)
@@ -120,8 +126,7 @@ def update(updater: Updater, model: Any, grad: Any) -> None:
         grads = [grad]
     else:
         trainee, grads = _joined(model, grad)
-    updating = _updating(trainee.footprints, trainee.members, trainee.dtype)
-    updater.update(trainee, updating.call, *trainee.parts, *grads)
+    apply(updater, trainee, grads)
     for part in trainee.parts:
         if type(part) is _Borrowed:
             part.write_back()

@@ -1,4 +1,4 @@
-"""The reverse pass of a Runge-Kutta solve."""
+"""A Runge-Kutta solve that keeps a tape of its steps, and then goes back over it."""
 
 import math
 
@@ -15,11 +15,13 @@ from autodispatch._ir.expr import (
     sqrt,
     where,
 )
-from autodispatch._ir.program import Feature, Tile
+from autodispatch._ir.problem import ITEMSIZE
+from autodispatch._ir.program import Access, Feature, Operand, Tile
+from autodispatch._programs.ode.integrator import Integrator
 from autodispatch._programs.ode.stages import (
+    EPSILON,
     Entry,
     OdeTask,
-    Stages,
     Strain,
     columns_of,
 )
@@ -44,26 +46,78 @@ class _Suspect:
         )
 
 
-class Adjoint(Stages):
-    """Differentiates the steps on the tape with their sizes held fixed.
+class Adjoint(Integrator):
+    """Differentiates the steps with their sizes held fixed.
+
+    `steps[i]` is the i-th step's entry, and `stages[i * n_stages + j]` its j-th input.
 
     Those sizes suit the state, which need not stir every mode that its derivatives do. So the pass
     also measures the `Strain` of the longest step, and of the one that changed the cotangent most.
     """
 
-    def __init__(self, p: Builder, task: OdeTask) -> None:
-        super().__init__(p, task, "read")
-        self.state = p.rows("state", self.n_state, "update")
-        self.cotangent = p.rows("cotangent", self.n_state)
-        self.steps, self.stages = self.declare_tape()
-        self.strain = p.rows("strain", len(Strain._fields), "update", WIDE)
-        self.gradient = JoinedGradient(p, dict(enumerate(self.dynamics.graph.parts)))
-        self.u_bar = p.read(self.state)
+    saved: Operand
+
+    def __init__(self, p: Builder, task: OdeTask, wrt: tuple[int, ...], by_inputs: bool) -> None:
+        super().__init__(p, task)
+        self.steps = p.rows("steps", len(Entry._fields), "write", WIDE, kept=True)
+        self.stages = p.rows("stages", self.n_state, "write", kept=True)
+        parts = {number: task.system.graph.parts[number] for number in wrt}
+        self.gradient = JoinedGradient(p, parts) if parts else None
+        self.dinputs = None
+        if by_inputs and self.inputs is not None:
+            self.dinputs = p.rows("dinputs", self.inputs.width, "update")
+
+    def declare_saved(self, access: Access) -> Operand:
+        is_given = self.task.loss is None
+        return self.p.rows("saved", self.n_state, "read" if is_given else access, kept=not is_given)
+
+    def note_stage(self, z: Tile, stage: Expr, running: Tile) -> None:
+        slot = cast(self.clock.taken, INDEX) * self.tableau.n_stages + stage
+        self.p.write(self.stages, z, running, slot=slot)
+
+    def note_step(self, entry: Tile, h: Tile, running: Tile, accepted: Tile) -> None:
+        p, clock, step = self.p, self.clock, Entry(*columns_of(entry))
+        p.assign({step.stop: clock.cursor})
+        p.write(self.steps, entry, running, slot=cast(clock.taken, INDEX))
+        if not self.tableau.adaptive:
+            return
+        first, last = self.slopes[0], self.slopes[-1]
+        moved, bend = self.size(h * last), self.size(h * (last - first))
+        # With rounding, so that a straight line has more drift than bend.
+        drift = self.size(self.estimate(h)) + EPSILON[ITEMSIZE[p.dtype]] * moved
+        if self.has_time:
+            # A state at rest says nothing of how fast the slope's derivatives vary with time.
+            drift = where(moved > 0, drift, math.inf)
+        p.assign(
+            {
+                clock.bend: clock.bend + where(accepted, bend, 0),
+                clock.drift: clock.drift + where(accepted, drift, 0),
+                clock.longest: maximum(clock.longest, where(accepted, step.dt, 0)),
+            }
+        )
+
+    def write_body(self) -> None:
+        super().write_body()
+        p = self.p
+        self.u_bar = p.read(p.rows("state_bar", self.n_state, kept=True))
+        strain = p.read(p.rows("strain", len(Strain._fields), dtype=WIDE, kept=True))
+        self.strain, self.pull = Strain(*columns_of(strain)), p.full(self.n_state, 0)
         self.slope_bars = [p.full(self.n_state, 0) for _ in self.tableau.b]
         self.hardest, self.longest = _Suspect(p), _Suspect(p)
+        self.unwind()
+        du = self.u_bar + where(self.is_first, p.read(self.saved, slot=0), 0)
+        p.write(p.rows("new_state_bar", self.n_state, "write"), du)
+        if self.tableau.adaptive:
+            self.measure_suspects()
+            self.results["doubts"] = self.count_doubts()
+        p.write(p.rows("new_strain", strain.width, "write", WIDE, kept=True), strain)
 
-    def write(self) -> None:
-        p, remaining, bars = self.p, self.clock.taken, self.slope_bars
+    def unwind(self) -> None:
+        p, bars = self.p, self.slope_bars
+        goes_back = ~self.unfinished | (self.window.is_replayed > 0)
+        remaining = p.let(where(goes_back, self.clock.taken, 0))
+        # Rows with no step left idle at their start: anywhere else, a slope might not be finite.
+        idle = p.read(self.start)
         with p.while_any(remaining > 0):
             live = p.let(remaining > 0)
             p.assign({remaining: maximum(remaining - 1, 0)})
@@ -78,10 +132,10 @@ class Adjoint(Stages):
                 seeds[bars[-1]] = bars[0]
             p.assign(seeds)
             self.unsave(step, h)
-            self.unwind_stages(step, h, live, slot)
-        p.write(self.state, self.u_bar)
-        if self.tableau.adaptive:
-            self.measure_suspects()
+            self.unwind_stages(step, h, live, slot, idle)
+            if self.tableau.adaptive:
+                weight = self.strain.weight
+                p.assign({weight: weight + step.dt * self.size(self.u_bar)})
 
     def unsave(self, step: Entry[Tile], h: Tile) -> None:
         """Take in the cotangents of the times that this step saved."""
@@ -89,19 +143,21 @@ class Adjoint(Stages):
         due = cursor > step.first
         with p.while_any(due):
             weights = self.dense_weights(self.time_at(cursor - 1)[0], step)
-            bar = where(due, p.read(self.cotangent, slot=self.slot(cursor - 1)), 0)
+            bar = where(due, p.read(self.saved, slot=self.slot(cursor - 1)), 0)
             sums = {
                 slope_bar: slope_bar + where(due, h * weight, 0) * bar
                 for slope_bar, weight in zip(self.slope_bars, weights, strict=True)
             }
-            p.assign({self.u_bar: self.u_bar + bar, **sums})
+            pull = maximum(self.pull, abs(bar))
+            p.assign({self.u_bar: self.u_bar + bar, self.pull: pull, **sums})
             p.assign({cursor: cursor - cast(due, WIDE)})
 
-    def unwind_stages(self, step: Entry[Tile], h: Tile, live: Tile, slot: Tile) -> None:
+    def unwind_stages(self, step: Entry[Tile], h: Tile, live: Tile, slot: Tile, idle: Tile) -> None:
         p, tableau, bars = self.p, self.tableau, self.slope_bars
         held, last = self.held_inputs(step.first), tableau.n_stages - 1
         bar, t, z_bar = p.full(self.n_state, 0), p.full(1, 0, WIDE), p.full(self.n_state, 0)
         fresh = step.fresh > 0
+        held_bars = [] if self.dinputs is None else [p.full(self.dinputs.width, 0)]
         with p.repeat(tableau.n_stages) as back:
             for index in range(tableau.n_stages):
                 with p.case(back, last - index):
@@ -110,13 +166,16 @@ class Adjoint(Stages):
                     else:
                         owed = where(fresh, 0, bars[0])
                         p.assign({bar: where(fresh, bars[0], 0), bars[0]: owed, z_bar: 0})
-                    if self.task.time_input:
+                    if self.has_time:
                         p.assign({t: self.stage_time(index, step)})
             with p.when((back < last) | fresh):
                 taped = p.read(self.stages, slot=slot * tableau.n_stages + (last - back))
-                point = self.point(p.let(where(live, taped, 0)), held, t)
-                (pulled,) = self.dynamics.pullback(point, bar, self.gradient).write()
-                p.assign({z_bar: pulled})
+                point = self.point(p.let(where(live, taped, idle)), held, t)
+                pullback = self.dynamics.pullback(point, bar, self.gradient, 1 + len(held_bars))
+                by_state, *by_inputs = pullback.write()
+                p.assign({z_bar: where(live, by_state, 0)})
+                for total, more in zip(held_bars, by_inputs, strict=True):
+                    p.assign({total: total + more})
             for index, weights in enumerate(tableau.a):
                 with p.case(back, last - index):
                     sums = {bars[j]: bars[j] + h * a * z_bar for j, a in enumerate(weights) if a}
@@ -124,6 +183,10 @@ class Adjoint(Stages):
                     # The last stage that every step unwinds has amplified fast modes the most.
                     if tableau.adaptive and index == 1:
                         self.note_suspects(step.dt, bar, z_bar, live, slot)
+        if self.dinputs is not None:
+            interval = p.let(self.slot(step.first - 1))
+            total = p.read(self.dinputs, slot=interval) + held_bars[0]
+            p.write(self.dinputs, total, live, slot=interval)
 
     def note_suspects(self, dt: Tile, bar: Tile, z_bar: Tile, live: Tile, slot: Tile) -> None:
         size = self.size(bar)
@@ -132,7 +195,7 @@ class Adjoint(Stages):
         self.longest.offer(slot, where(size > 0, dt, 0))
 
     def measure_suspects(self) -> None:
-        """A loop, so that the chain's code is there once."""
+        """A loop, so that the system's code is there once."""
         p, hardest, longest = self.p, self.hardest, self.longest
         slot, found = p.let(hardest.slot), p.let(hardest.score > 0)
         with p.repeat(2):
@@ -159,6 +222,31 @@ class Adjoint(Stages):
             growth = self.size(pulled)
             p.assign({power: power * step.dt * growth})
             p.assign({probe: pulled / cast(maximum(growth, _TINY), p.dtype)})
-        z, worst = sqrt(sqrt(power)), Strain(*columns_of(p.read(self.strain)))
-        strain = Strain(z, step.dt, stop=self.time_at(step.first - 1)[1])
-        p.write(self.strain, p.join(strain), found & (z > worst.z))
+        z, worst, stop = sqrt(sqrt(power)), self.strain, self.time_at(step.first - 1)[1]
+        is_worse, measured = (
+            found & (z > worst.z),
+            {worst.z: z, worst.dt: step.dt, worst.stop: stop},
+        )
+        p.assign({old: where(is_worse, new, old) for old, new in measured.items()})
+
+    def count_doubts(self) -> Expr:
+        """Mark the rows whose steps may have been too long, and say whether that matters."""
+        p, clock, strain, limits = self.p, self.clock, self.strain, self.limits
+        # The tolerances pass any error in slopes that hardly vary, as behind a last layer of about
+        # zero. The gradient is an integral of what varies, which must be resolved on its scale.
+        blurs = (clock.drift > limits.blur * clock.bend) & equal(self.window.is_replayed, 0)
+        p.assign(
+            {
+                strain.pull: maximum(strain.pull, self.size(self.pull)),
+                strain.is_blurred: where(blurs, 1, strain.is_blurred),
+            }
+        )
+
+        def exceeds(allowed: Expr) -> Expr:
+            return (strain.pull > 0) & ((strain.z > allowed) | (strain.is_blurred > 0))
+
+        p.assign({strain.is_in_doubt: cast(exceeds(limits.strain), WIDE)})
+        ratio = strain.z / limits.strain
+        excess = math.prod([ratio] * self.tableau.order, start=strain.weight) - strain.weight
+        in_all = p.total(where(strain.weight > 0, excess, 0))
+        return p.total(exceeds(limits.worst_strain)) + cast(in_all > 0, WIDE)

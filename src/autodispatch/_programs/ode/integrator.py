@@ -1,6 +1,5 @@
 """A resumable Runge-Kutta solve: attempt a step, judge it, and save the times that it passed."""
 
-import math
 from collections.abc import Sequence
 
 from autodispatch._ir.builder import Builder
@@ -18,11 +17,11 @@ from autodispatch._ir.expr import (
     minimum,
     where,
 )
-from autodispatch._ir.problem import ITEMSIZE
-from autodispatch._ir.program import Tile
+from autodispatch._ir.program import Access, Operand, Tile
 from autodispatch._programs.ode.controller import Controller
+from autodispatch._programs.ode.misfit import Misfit
 from autodispatch._programs.ode.stages import (
-    EPSILON,
+    BAD_START,
     GOING,
     NOT_FINITE,
     STEP_TOO_SMALL,
@@ -45,32 +44,76 @@ def _combine(base: Expr, h: Expr, weights: Sequence[Value], slopes: Sequence[Exp
 
 
 class Integrator(Stages):
-    def __init__(self, p: Builder, task: OdeTask, taped: bool) -> None:
-        super().__init__(p, task, "update")
-        self.state = p.rows("state", self.n_state, "update")
-        self.solution = p.rows("solution", self.n_state, "update")
-        self.tape = self.declare_tape() if taped else None
+    """`results` are the numbers that the finish hands over, by their operands' names."""
+
+    def __init__(self, p: Builder, task: OdeTask) -> None:
+        super().__init__(p, task)
         self.controller = Controller(p, self.limits.rtol, self.limits.atol, self.tableau.order)
-        self.u = p.read(self.state)
+        self.u = p.read(p.rows("state", self.n_state, kept=True))
         self.slopes = [p.full(self.n_state, 0) for _ in self.tableau.b]
+        self.is_first = p.let(self.window.is_first > 0)
+        self.unfinished = self.clock.cursor < cast(self.times.n_slots, WIDE)
+        self.saved = self.declare_saved("update" if task.resumes else "write")
+        self.misfit = (
+            None if task.loss is None else Misfit(p, task.loss, self.clock.loss, self.saved)
+        )
+        self.results: dict[str, Expr] = {}
+
+    def declare_saved(self, access: Access) -> Operand | None:
+        return self.p.rows("saved", self.n_state, access) if self.task.loss is None else None
 
     def write(self) -> None:
+        self.write_body()
+        self.p.finish()
+        outputs = (self.p.vector(name, 1, "write", WIDE).view() for name in self.results)
+        self.p.assign(dict(zip(outputs, self.results.values(), strict=True)))
+
+    def write_body(self) -> None:
         p, clock = self.p, self.clock
-        if self.tableau.adaptive:
-            self.choose_first_step()
-        fresh, budget = p.full(1, True, FLAG), p.let(self.limits.window)
+        with p.when(self.is_first):
+            self.begin()
+        fresh, budget = p.full(1, True, FLAG), p.let(self.window.length)
         p.assign({clock.taken: 0})
-        unfinished = clock.cursor < cast(self.times.n_slots, WIDE)
-        running = unfinished & equal(clock.status, GOING) & (budget > 0)
+        running = self.unfinished & equal(clock.status, GOING) & (budget > 0)
         with p.while_any(running):
             self.attempt(p.let(running), fresh)
-            out_of_steps = unfinished & (clock.attempts >= self.limits.max_steps)
+            out_of_steps = self.unfinished & (clock.attempts >= self.limits.max_steps)
             failed = equal(clock.status, GOING) & out_of_steps
             p.assign(
                 {budget: budget - 1, clock.status: where(failed, TOO_MANY_STEPS, clock.status)}
             )
-        p.write(self.state, self.u)
-        p.write(self.clocks, self.clock_tile)
+        if self.misfit is not None:
+            self.misfit.join(self.u, self.start, ~self.unfinished & (clock.taken > 0))
+            self.results["loss"] = p.total(clock.loss)
+        self.results["unfinished"] = p.total(self.unfinished | ~equal(clock.status, GOING))
+        for name, tile in (("new_clock", self.clock_tile), ("new_state", self.u)):
+            p.write(p.rows(name, tile.width, "write", tile.dtype, kept=True), tile)
+
+    def begin(self) -> None:
+        p, clock = self.p, self.clock
+        is_bad = ~is_finite(p.reduce("sum", 0 * self.u))
+        p.assign(
+            {
+                clock.status: where(self.is_first & is_bad, BAD_START, clock.status),
+                clock.dt: where(self.is_first, self.limits.dt, clock.dt),
+            }
+        )
+        self.record(self.u, p.full(1, 0, INDEX), self.is_first)
+        if self.tableau.adaptive:
+            self.choose_first_step()
+
+    def record(self, value: Expr, slot: Expr, due: Expr) -> None:
+        """Take the solution at time number `slot`, in the rows that are `due`."""
+        if self.misfit is not None:
+            self.misfit.record(value, slot, due)
+        elif self.saved is not None and self.saved.access != "read":
+            self.p.write(self.saved, value, due, slot=slot)
+
+    def note_stage(self, z: Tile, stage: Expr, running: Tile) -> None:
+        """For a pass that will come back: the input of a stage."""
+
+    def note_step(self, entry: Tile, h: Tile, running: Tile, accepted: Tile) -> None:
+        """And a step that has been judged and saved."""
 
     def choose_first_step(self) -> None:
         p, clock, u = self.p, self.clock, self.u
@@ -101,9 +144,7 @@ class Integrator(Stages):
         new_u = p.let(_combine(u, h, tableau.b, self.slopes))
         accepted = self.judge(step, h, new_u, running)
         self.save(step, h, accepted)
-        if self.tape is not None:
-            p.assign({step.stop: clock.cursor})
-            p.write(self.tape[0], entry, running, slot=self.tape_slot())
+        self.note_step(entry, h, running, accepted)
         moved = {u: where(accepted, new_u, u)}
         if tableau.first_same_as_last:
             moved[self.slopes[0]] = where(accepted, self.slopes[-1], self.slopes[0])
@@ -117,11 +158,8 @@ class Integrator(Stages):
             }
         )
 
-    def tape_slot(self) -> Expr:
-        return cast(self.clock.taken, INDEX)
-
     def evaluate_stages(self, step: Entry[Tile], h: Tile, running: Tile, fresh: Tile) -> None:
-        """Fill `slopes`. A loop, so that the chain's code is there once and not once a stage."""
+        """Fill `slopes`. A loop, so that the system's code is there once and not once a stage."""
         p, tableau = self.p, self.tableau
         held = self.held_inputs(step.first)
         z, t = p.full(self.n_state, 0), p.full(1, 0, WIDE)
@@ -130,10 +168,9 @@ class Integrator(Stages):
             for index, weights in enumerate(tableau.a):
                 with p.case(stage, index):
                     p.assign({z: _combine(self.u, h, weights, self.slopes)})
-                    if self.task.time_input:
+                    if self.has_time:
                         p.assign({t: self.stage_time(index, step)})
-            if self.tape is not None:
-                p.write(self.tape[1], z, running, slot=self.tape_slot() * tableau.n_stages + stage)
+            self.note_stage(z, stage, running)
             with p.when((stage > 0) | (fresh & running)):
                 p.assign({slope: self.dynamics.slope(self.point(z, held, t))})
             for index, target in enumerate(self.slopes):
@@ -147,8 +184,7 @@ class Integrator(Stages):
             accepted = p.let(running & is_finite(p.reduce("sum", 0 * new_u)))
             p.assign({clock.status: where(running & ~accepted, NOT_FINITE, clock.status)})
             return accepted
-        estimate = _combine(as_expr(0, p.dtype), h, self.tableau.error, self.slopes)
-        error = p.let(self.controller.norm(estimate, maximum(abs(new_u), abs(self.u))))
+        error = p.let(self.controller.norm(self.estimate(h), maximum(abs(new_u), abs(self.u))))
         accepted = p.let(running & (error <= 1))
         proposal = step.dt * self.controller.growth(error)
         # A step cut short by a stop says nothing against the longer one that was planned.
@@ -161,34 +197,19 @@ class Integrator(Stages):
                 clock.status: where(stuck, cause, clock.status),
             }
         )
-        if self.tape is not None:
-            self.tally(step, h, estimate, accepted)
         return accepted
 
-    def tally(self, step: Entry[Tile], h: Tile, estimate: Expr, accepted: Tile) -> None:
-        """Add an accepted step to the row's drift and bend."""
-        p, clock, first, last = self.p, self.clock, self.slopes[0], self.slopes[-1]
-        moved, bend = self.size(h * last), self.size(h * (last - first))
-        # With rounding, so that a straight line has more drift than bend.
-        drift = self.size(estimate) + EPSILON[ITEMSIZE[p.dtype]] * moved
-        if self.task.time_input:
-            # A state at rest says nothing of how fast the chain's derivatives vary with time.
-            drift = where(moved > 0, drift, math.inf)
-        p.assign(
-            {
-                clock.bend: clock.bend + where(accepted, bend, 0),
-                clock.drift: clock.drift + where(accepted, drift, 0),
-                clock.longest: maximum(clock.longest, where(accepted, step.dt, 0)),
-            }
-        )
+    def estimate(self, h: Tile) -> Expr:
+        """Of the error of the step whose `slopes` these are."""
+        return _combine(as_expr(0, self.p.dtype), h, self.tableau.error, self.slopes)
 
     def save(self, step: Entry[Tile], h: Tile, accepted: Tile) -> None:
-        """Write the solution at each time that an accepted step reached."""
+        """Record the solution at each time that an accepted step reached."""
         p, cursor = self.p, self.clock.cursor
         time = self.time_at(cursor)[0]
-        due = accepted & (time <= step.end) & (cursor < cast(self.times.n_slots, WIDE))
+        due = accepted & (time <= step.end) & self.unfinished
         with p.while_any(due):
             value = _combine(self.u, h, self.dense_weights(time, step), self.slopes)
-            p.write(self.solution, value, due, slot=self.slot(cursor))
+            self.record(value, self.slot(cursor), due)
             p.assign({cursor: cursor + cast(due, WIDE)})
             p.assign({time: self.time_at(cursor)[0]})

@@ -1,13 +1,14 @@
-"""What a solve of du/dt = chain(u, inputs, t) and its reverse pass share.
+"""What a solve of du/dt = f(u, inputs, t) and its reverse pass share.
 
 Rows advance together, each with its own time and step size. Time is float64 and counts up from
 zero: the caller's time is origin + direction t.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from autodispatch._graph.graph import Graph
 from autodispatch._ir.builder import Builder
 from autodispatch._ir.expr import (
     INDEX,
@@ -20,13 +21,13 @@ from autodispatch._ir.expr import (
     minimum,
 )
 from autodispatch._ir.problem import Task
-from autodispatch._ir.program import Access, Operand, Tile
-from autodispatch._programs.ode.dynamics import Dynamics, Point, chain_dynamics
+from autodispatch._ir.program import Tile
+from autodispatch._programs.ode.dynamics import Dynamics, Point
+from autodispatch._programs.ode.systems import System
 from autodispatch._programs.ode.tableaus import TABLEAUS, Tableau
-from autodispatch._programs.structure import Structure
 
 T = TypeVar("T")
-GOING, TOO_MANY_STEPS, STEP_TOO_SMALL, NOT_FINITE = range(4)
+GOING, TOO_MANY_STEPS, STEP_TOO_SMALL, NOT_FINITE, BAD_START = range(5)
 #: The relative spacing of floats, by their size in bytes.
 EPSILON = {4: 2.0**-23, 8: 2.0**-52}
 
@@ -34,8 +35,8 @@ EPSILON = {4: 2.0**-23, 8: 2.0**-52}
 class Clock(NamedTuple, Generic[T]):
     """A row's progress. `cursor` is the next time to save; `taken` counts this call's steps.
 
-    A taped adaptive solve adds up its steps' estimated errors in `drift` and their departures from
-    a straight line in `bend`, and keeps the size of the `longest`.
+    For a gradient, an adaptive solve adds up its steps' estimated errors in `drift` and their
+    departures from a straight line in `bend`, and keeps the size of the `longest`.
     """
 
     origin: T
@@ -49,15 +50,34 @@ class Clock(NamedTuple, Generic[T]):
     drift: T
     bend: T
     longest: T
+    loss: T
 
 
 class Limits(NamedTuple, Generic[T]):
-    """`window` bounds the attempts of one call."""
+    """`dt` is the first step, or 0 to choose one.
+
+    A gradient is in doubt if a row's `Strain.z` is above `worst_strain`, if their mean effect is
+    above that of `strain`, or if a row's drift is above `blur` times its bend.
+    """
 
     rtol: T
     atol: T
+    dt: T
     max_steps: T
-    window: T
+    strain: T
+    worst_strain: T
+    blur: T
+
+
+class Window(NamedTuple, Generic[T]):
+    """One call's share of a solve: `length` attempts, and two flags.
+
+    Unless it `is_replayed`, with what is owed at its end, only the rows that arrive go back.
+    """
+
+    length: T
+    is_first: T
+    is_replayed: T
 
 
 class Entry(NamedTuple, Generic[T]):
@@ -72,11 +92,19 @@ class Entry(NamedTuple, Generic[T]):
 
 
 class Strain(NamedTuple, Generic[T]):
-    """A row's hardest step: `z` is its size `dt` times the fastest rate, on the way to `stop`."""
+    """A row's hardest step: `z` is its size `dt` times the fastest rate, on the way to `stop`.
+
+    `pull` is the largest cotangent of its solution, and `weight` the integral of that of its state,
+    which is about its share in the gradient. The last two are flags.
+    """
 
     z: T
     dt: T
     stop: T
+    pull: T
+    weight: T
+    is_blurred: T
+    is_in_doubt: T
 
 
 def columns_of(tile: Tile) -> list[Tile]:
@@ -85,44 +113,45 @@ def columns_of(tile: Tile) -> list[Tile]:
 
 @dataclass(frozen=True)
 class OdeTask(Task):
-    """Both passes begin with the operands weights, limits, times, [inputs], clock.
+    """weights, limits, window, times, [inputs], start, clock, state, [saved]
+    -> new_clock, new_state, unfinished
 
     times[i] holds the i-th time to save, the next time after it at which a step must end, and the
-    longest step allowed on the way there.
+    longest step allowed on the way there. `start` is the state at the first time, and `unfinished`
+    counts the rows that have not reached the last. With a `loss`, the operands of `Misfit` come in
+    and its sum so far goes out. A task that `resumes` keeps what earlier windows have `saved`.
     """
 
     label = "ode"
     guesses_steps = True
 
-    structure: Structure
+    system: System
     solver: str = "tsit5"
-    time_input: bool = False
+    loss: Graph | None = None
+    resumes: bool = field(default=False, kw_only=True)
 
     @property
     def dtype(self) -> str:
-        return self.structure.dtype
+        return self.system.graph.dtype
 
     @property
     def tableau(self) -> Tableau:
         return TABLEAUS[self.solver]
 
-    @property
-    def n_inputs(self) -> int:
-        return self.structure.n_in - self.structure.n_out - self.time_input
-
 
 class Stages:
-    """The first operands, and how a stage reaches the chain. `access` is to the clock and tape."""
+    """The first operands, and how a stage reaches the right-hand side."""
 
-    def __init__(self, p: Builder, task: OdeTask, access: Access) -> None:
+    def __init__(self, p: Builder, task: OdeTask) -> None:
         self.p, self.task, self.tableau = p, task, task.tableau
-        self.n_state = task.structure.n_out
-        self.dynamics = Dynamics(p, chain_dynamics(task.structure, task.time_input))
+        self.n_state, self.has_time = task.system.state.width, task.system.has_time
+        self.dynamics, inputs = Dynamics(p, task.system.graph), task.system.inputs
         self.limits = Limits(*p.vector("limits", len(Limits._fields), dtype=WIDE).scalars())
+        self.window = Window(*p.vector("window", len(Window._fields), dtype=WIDE).scalars())
         self.times = p.rows("times", 3, dtype=WIDE)
-        self.inputs = p.rows("inputs", task.n_inputs, dtype=WIDE) if task.n_inputs else None
-        self.clocks = p.rows("clock", len(Clock._fields), access, WIDE)
-        self.clock_tile = p.read(self.clocks)
+        self.inputs = None if inputs is None else p.rows("inputs", inputs.width, dtype=WIDE)
+        self.start = p.rows("start", self.n_state)
+        self.clock_tile = p.read(p.rows("clock", len(Clock._fields), dtype=WIDE, kept=True))
         self.clock = Clock(*columns_of(self.clock_tile))
 
     def slot(self, cursor: Expr) -> Expr:
@@ -138,7 +167,7 @@ class Stages:
     def point(self, u: Tile, held: list[Tile], t: Expr) -> Point:
         """The arguments of the right-hand side."""
         time = self.clock.origin + self.clock.direction * t
-        return dict(enumerate([u, *held, *[time] * self.task.time_input]))
+        return dict(enumerate([u, *held, *[time] * self.has_time]))
 
     def size(self, value: Expr) -> Expr:
         """The largest magnitude, which cannot overflow as a sum of squares would."""
@@ -163,9 +192,3 @@ class Stages:
                 weight = (weight + coefficient) * theta
             weights.append(cast(weight, self.p.dtype))
         return weights
-
-    def declare_tape(self) -> tuple[Operand, Operand]:
-        """`steps[i]` is the i-th step's entry, and `stages[i * n_stages + j]` its j-th input."""
-        p, access = self.p, self.clocks.access
-        steps = p.rows("steps", len(Entry._fields), access, WIDE, kept=True)
-        return steps, p.rows("stages", self.n_state, access, kept=True)

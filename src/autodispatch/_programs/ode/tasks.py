@@ -1,4 +1,4 @@
-"""The two tasks of a neural ODE. `OdeTask` lists the operands that they begin with."""
+"""The two tasks of a neural ODE. `OdeTask` lists the operands that they share."""
 
 from dataclasses import dataclass
 
@@ -10,21 +10,24 @@ from autodispatch._programs.ode.stages import OdeTask
 
 @dataclass(frozen=True)
 class Solve(OdeTask):
-    """..., state, solution, [steps, stages]: advance each row by up to a window of attempts."""
-
-    taped: bool = False
+    """Advance each row by up to a window of attempts. Without a `loss`, `saved` is the solution."""
 
     def write(self, p: Builder) -> None:
-        Integrator(p, self, self.taped).write()
+        Integrator(p, self).write()
 
 
 @dataclass(frozen=True)
-class Reverse(OdeTask):
-    """..., state, cotangent, steps, stages, strain -> gradient: go back over one window's tape.
+class Differentiate(OdeTask):
+    """..., state_bar, strain -> new_state_bar, new_strain, doubts, [gradient], [dinputs]
 
-    `clock` is as that window left it. `state` is the cotangent of the state: at the window's
-    end on entry, and at its start on return. `strain` is the worst of all windows so far.
+    Advance by a window, and go back over it by the tape in `steps` and `stages`. `saved` is the
+    solution's cotangent: given, or else written from the `loss`. `state_bar` is the state's at the
+    window's end, and `strain` is that of the later windows. `doubts` is 0 if the steps were short
+    enough for the gradient, which is by the parts numbered `wrt`. `dinputs` is added to.
     """
 
+    wrt: tuple[int, ...] = (0,)
+    by_inputs: bool = False
+
     def write(self, p: Builder) -> None:
-        Adjoint(p, self).write()
+        Adjoint(p, self, self.wrt, self.by_inputs).write()

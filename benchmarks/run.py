@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
+import busy
 import estimator
 import latency
 import scaling
@@ -47,6 +48,7 @@ BENCHMARKS = {
     "latency": latency.one_row,
     "tracing": latency.functions_over_chains,
     "denormals": latency.long_training,
+    "busy": busy.measure,
     "startup": startup.measure,
     "tenfold": scaling.tenfold,
     "endurance": scaling.endurance,

@@ -13,7 +13,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
 
-from autodispatch._routes.threads import SystemThread
+from autodispatch._routes.threads import NoThread, SystemThread
 
 T = TypeVar("T")
 _running = RLock()
@@ -31,9 +31,7 @@ def sheltered(job: Callable[[], T]) -> T:
 
     try:
         thread = SystemThread(partial(copy_context().run, run))
-    except OSError as error:
-        if error.errno is None:  # Not the system's, but a signal handler's TimeoutError or such.
-            raise
+    except NoThread:
         return run()  # An answer that cannot be interrupted is better than none.
     return thread.result()
 

@@ -22,8 +22,12 @@ _SECONDS_BETWEEN_SIGNAL_CHECKS = 0.05
 _ADDRESS = ctypes.c_void_p
 
 
+class NoThread(Exception):
+    """The system would not start one. An OSError could also be a signal handler's TimeoutError."""
+
+
 class SystemThread(Generic[T]):
-    """Starts `function` on a daemon thread with a large stack, or raises OSError."""
+    """Starts `function` on a daemon thread with a large stack, or raises `NoThread`."""
 
     _value: T
 
@@ -34,7 +38,7 @@ class SystemThread(Generic[T]):
         _starting[id(self)] = self._run
         try:
             _create(id(self))
-        except OSError:
+        except NoThread:
             del _starting[id(self)]
             raise
         # A thread that first entered Python after the interpreter's end would crash.
@@ -91,7 +95,7 @@ if sys.platform == "win32":
             None, size, _enter_python, _ADDRESS(key), _RESERVE_STACK, None
         )
         if not handle:
-            raise ctypes.WinError(ctypes.get_last_error())
+            raise NoThread(ctypes.FormatError(ctypes.get_last_error()))
         _system.CloseHandle(_ADDRESS(handle))
 
     def new_memory_key() -> int:
@@ -112,7 +116,7 @@ else:
         )
         _system.pthread_attr_destroy(attributes)
         if code:
-            raise OSError(code, f"cannot start a thread: {os.strerror(code)}")
+            raise NoThread(os.strerror(code))
         _system.pthread_detach(thread)
 
     def new_memory_key() -> int:

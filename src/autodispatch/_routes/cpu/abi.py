@@ -27,7 +27,9 @@ class Header(IntEnum):
     WORKSPACE_BYTES = 11
     #: The pthread key under which each calling thread keeps its stack for kernels.
     STACK_KEY = 12
-    OPERANDS = 13
+    #: What one iteration is expected to take.
+    NANOSECONDS = 13
+    OPERANDS = 14
 
 
 class OperandWord(IntEnum):
@@ -59,9 +61,13 @@ class Pool(IntEnum):
     FRAME = 2
     N_TASKS = 3
     N_DONE = 8
+    #: The ticks that workers have spent on the job.
+    HELP = 9
     BUSY = 16
     #: A workspace that no call is using, or 0. It begins with its size.
     SPARE = 17
+    #: The ticks that workers have lately saved their callers, less those spent waiting for them.
+    CREDIT = 18
     #: A line of `Worker` words for each thread.
     WORKERS = 24
 

@@ -55,6 +55,7 @@ class NumbaRoute:
         fixed = {
             Header.N_OPERANDS: len(program.operands),
             Header.RELEASES_GIL: launches * plan.seconds > _RELEASE_GIL_FROM,
+            Header.NANOSECONDS: int(min(plan.seconds, 1) * 1e9),
             Header.ROWS: problem.batch_rows,
             Header.MEMBERS: problem.members,
             Header.MEMBER_THREADS: plan.member_threads,

@@ -47,6 +47,9 @@ class Int:
     def at_most(self, limit: Int | int) -> Int:
         return Int(self.code, self.code.builder.select(self < limit, self.value, word(limit)))
 
+    def at_least(self, limit: Int | int) -> Int:
+        return Int(self.code, self.code.builder.select(self > limit, self.value, word(limit)))
+
     def pointer(self, element: Type = WORD) -> Pointer:
         return Pointer(self.code, self.code.builder.inttoptr(self.value, ADDRESS), element)
 

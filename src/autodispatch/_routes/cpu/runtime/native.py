@@ -15,7 +15,7 @@ from autodispatch._routes.cpu.abi import CACHE_LINE, Frame, Header, Pool, Words,
 from autodispatch._routes.cpu.runtime import compiler, layouts
 from autodispatch._routes.machine import MOST_THREADS, target
 from autodispatch._routes.protocol import Plan
-from autodispatch._routes.threads import SystemThread, new_memory_key
+from autodispatch._routes.threads import NoThread, SystemThread, new_memory_key
 
 _METH_FASTCALL = 0x80
 _WORD, _ADDRESS, _OBJECT = ctypes.c_int64, ctypes.c_void_p, ctypes.py_object
@@ -100,7 +100,7 @@ class Runtime:
 
     def _start_workers(self, n_threads: int) -> None:
         """A worker that cannot be started is only missed: the caller runs what is unclaimed."""
-        with self._growing, suppress(OSError):
+        with self._growing, suppress(NoThread):
             while self._n_threads < n_threads:
                 lock = _python("PyThread_allocate_lock", _ADDRESS)()
                 _python("PyThread_acquire_lock", ctypes.c_int, _ADDRESS, ctypes.c_int)(lock, 1)
@@ -152,7 +152,7 @@ class Runtime:
         header.keeps = shared
         call, running = partial(self._function(header), *args), None
         try:
-            with suppress(OSError):
+            with suppress(NoThread):
                 running = SystemThread(call)
             if running is None:  # An answer that cannot be interrupted is better than none.
                 call()

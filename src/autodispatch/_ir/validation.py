@@ -2,6 +2,7 @@
 
 from itertools import combinations
 
+from autodispatch._ir.bounds import bounds
 from autodispatch._ir.expr import DOMAINS, FLAG, INDEX, WIDE, Apply, Expr, nodes
 from autodispatch._ir.program import (
     BATCH,
@@ -73,6 +74,8 @@ class _Checker:
         self.symbols.update(program.totals if in_finish else ())
         #: A bit for each feature of a whole tile that has been assigned.
         self.assigned: dict[Tile, int] = {}
+        #: The values that each loop's counter takes, where the checker now is.
+        self.counters: dict[Expr, range] = {}
 
     def block(self, block: Block) -> None:
         for statement in block:
@@ -86,8 +89,21 @@ class _Checker:
             for target in targets(statement):
                 self._target(target)
             if isinstance(statement, Compound):
-                self.block(statement.body)
+                self._body(statement)
             self.symbols -= own
+
+    def _body(self, statement: Compound) -> None:
+        outer = self.counters
+        if isinstance(statement, Repeat):
+            self.counters = outer | {statement.counter: range(max(1, statement.count))}
+        elif isinstance(statement, Case):
+            self.counters = outer | {statement.counter: range(statement.index, statement.index + 1)}
+        self.block(statement.body)
+        self.counters = outer
+
+    def _columns(self, column: Expr, width: int, whole_width: int) -> None:
+        first, last = bounds(column, self.counters) or (0, 0)
+        _require(0 <= first <= last <= whole_width - width, "columns fit in what they are of")
 
     def _formula(self, node: Expr) -> None:
         _require(node.width > 0, "nothing is empty")
@@ -133,6 +149,7 @@ class _Checker:
             case Product(matrix, transposed, source, result, epilogue):
                 ends = (result, source) if transposed else (source, result)
                 self._matrix(matrix, *ends)
+                _require(not (transposed and matrix.bias), "a transposed product has no bias")
                 self._map(epilogue)
                 _require(epilogue.assignments and not epilogue.reductions, "an epilogue assigns")
                 for tile in epilogue.assignments:
@@ -152,7 +169,8 @@ class _Checker:
                 )
                 _require(target.dtype == source.dtype in _FLOATS, "floats are gathered")
                 _require(table.width % target.width == 0, "a table has a row for each feature")
-                _require(table.operand.values is not None, "a table is constant")
+                is_constant = table.operand.values is not None
+                _require(is_constant and table.dtype == INDEX, "a table is of constant integers")
                 entries = table.operand.values[table.start : table.start + table.width]
                 _require(
                     -1 <= entries.min() <= entries.max() < source.width, "entries are features"
@@ -163,6 +181,7 @@ class _Checker:
                 _require(target.dtype == source.dtype, "a slice keeps its dtype")
                 varies = (isinstance(n, Tile | View) or n in (ROW, MEMBER) for n in nodes([column]))
                 _require(column.width == 1 and not any(varies), "all rows slice one column")
+                self._columns(column, statement.width, max(target.width, source.width))
             case Total(_, value):
                 _require((value.dtype, value.width) == (WIDE, 1), "a total is of one float64")
             case Read(tile, location) | Write(tile, location):
@@ -170,7 +189,11 @@ class _Checker:
                 _require(operand in self.operands, "operands are declared")
                 _require(tile.dtype == operand.dtype and tile.width <= operand.width, "sizes agree")
                 _require(all(each.width == 1 for each in location.indices), "a row has one place")
+                self._columns(location.column, tile.width, operand.width)
                 if isinstance(statement, Write):
+                    mask = statement.mask
+                    is_flag = mask is None or (mask.dtype, mask.width) == (FLAG, 1)
+                    _require(is_flag, "a mask is one flag")
                     _require(operand.access != "read", f"{operand.name} is only read")
                 else:
                     _require(_is_whole(tile), "a whole tile is read")
@@ -192,6 +215,7 @@ class _Checker:
             fits = target.width == statement.width and formula.width in (1, target.width)
             _require(fits and target.dtype == formula.dtype, "a formula fits its target")
         for each in statement.reductions:
+            _require(each.value.width == statement.width, "a reduction has the width of its pass")
             fits = _is_whole(each.target) and each.target.width == 1
             _require(
                 fits and each.target.dtype == each.value.dtype in _FLOATS, "floats are reduced"

@@ -16,7 +16,7 @@ from autodispatch._ir.expr import FLAG
 from autodispatch._models.function.arguments import declared, port_of
 from autodispatch._models.function.calls import calls_for
 from autodispatch._models.function.objective import Objective
-from autodispatch._models.function.terms import Terms
+from autodispatch._models.function.terms import Terms, terms_of
 from autodispatch._models.inputs import checks
 from autodispatch._models.inputs.caution import warn
 from autodispatch._models.parts.blending import blend
@@ -34,13 +34,15 @@ _OPS = ("forward", "loss", "grad", "vjp", "jacobian", "hessian", "step", "update
 
 
 def function(
-    *, dtype: Any = None, seed: int | None = None, **shapes: Any
+    *unnamed: Any, dtype: Any = None, seed: int | None = None, **shapes: Any
 ) -> Callable[[Any], "Function"]:
     """Decorates a function of one row, and traces it. Each keyword is an argument's shape.
 
     A shape is `3`, `(30, 2)`, `()` for a number, or `int` for an index. The chains, ensembles and
     `Parameter`s that the body uses stay live. Anything else that it captures is a constant.
     """
+    if unnamed:
+        raise TypeError("name each argument's shape for one row, as in @ad.function(x=3, t=())")
     ports = {name: port_of(name, shape) for name, shape in shapes.items()}
 
     def decorate(body: Callable[..., Any]) -> Function:
@@ -67,12 +69,8 @@ class Function(Bodied, SingleLearner):
         raise TypeError("make a Function by decorating one with @ad.function(x=3, ...)")
 
     def _adopt(self, body: Body, names: Sequence[str], name: str) -> None:
-        self._body, self._stream, self._trainee, self.__name__ = (
-            body,
-            body.stream,
-            Trainee(body.parts),
-            name,
-        )
+        self._body, self._stream, self.__name__ = body, body.stream, name
+        self._trainee = Trainee(body.parts)
         self._calls = calls_for(body.graph, tuple(names), body.returns_tuple)
         self._forward, self._parts = self._calls.forward, body.parts
         self._gives_flags = any(result.node.dtype == FLAG for result in body.graph.results)
@@ -131,14 +129,9 @@ class Function(Bodied, SingleLearner):
         check_train(train := named.pop("train", None))
         if self._dropping is not None and drops(train):
             return self._dropping(*arguments, rows=rows, **named)
-        arguments, is_traced = (
-            self._calls.arguments.in_order(arguments, named),
-            current_settings().defining,
-        )
-        results = self._forward.call(
-            rows, None, *self._body.own_arguments(not is_traced), *arguments
-        )
-        if is_traced or not self._gives_flags:
+        given = self._calls.arguments.in_order(arguments, named)
+        results = self._body.call(self._forward, rows, None, *given)
+        if not self._gives_flags or current_settings().defining:
             return results
         pairs = zip(
             results if self._body.returns_tuple else [results],
@@ -154,7 +147,7 @@ class Function(Bodied, SingleLearner):
         """(*rows, *result's shape, *argument's shape), by the first argument or the one named."""
         calls = self._calls
         given, by = calls.arguments.in_order(arguments, named), calls.arguments.position_of(wrt)
-        return calls.jacobian.call(rows, by, *self._body.own_arguments(), *given)
+        return self._body.call(calls.jacobian, rows, by, *given)
 
     def hessian(
         self, /, *arguments: Any, wrt: str | None = None, rows: int | None = None, **named: Any
@@ -165,7 +158,7 @@ class Function(Bodied, SingleLearner):
         if calls.hessian.is_kinked[by] and not self._has_warned_of_kinks:
             warn(KINK_WARNING)
             self._has_warned_of_kinks = True
-        return calls.hessian.call(rows, by, *self._body.own_arguments(), *given)
+        return self._body.call(calls.hessian, rows, by, *given)
 
     def vjp(
         self,
@@ -187,7 +180,7 @@ class Function(Bodied, SingleLearner):
                 raise TypeError("vjp needs a cotangent; pass one with the shape of the result")
             arguments, cotangent = arguments[:-1], arguments[-1]
         given = calls.arguments.in_order(arguments, named)
-        *by_row, dparams = calls.vjp.call(rows, wrt, *self._body.own_arguments(), *given, cotangent)
+        *by_row, dparams = self._body.call(calls.vjp, rows, wrt, *given, cotangent)
         dx = [
             d.sum(tuple(range(d.ndim - np.ndim(x)))) if d is not None and d.ndim > np.ndim(x) else d
             for d, x in zip(by_row, given, strict=True)
@@ -199,14 +192,12 @@ class Function(Bodied, SingleLearner):
     @cached_property
     def _terms(self) -> Terms:
         results = self._body.graph.results
-        if len(results) > 1 or (results[0].node.width, results[0].node.dtype) != (1, REAL):
+        if len(results) > 1 or results[0].node.width != 1:
             raise TypeError(
-                f"mean needs one float for each row, but {self.__name__} gives shapes "
+                f"mean needs one number for each row, but {self.__name__} gives shapes "
                 f"{[result.shape for result in results]}; return one number, as with np.sum"
             )
-        return Terms(
-            (self._body,), (self._calls.arguments,), self._dropping and self._dropping._terms
-        )
+        return terms_of((self._body,), [names_of(self)], self._dropping and self._dropping._terms)
 
     def mean(self, /, *arguments: Any, rows: int | None = None, **named: Any) -> Objective:
         """The mean of its result over the rows, to evaluate, differentiate or minimise."""
@@ -251,33 +242,34 @@ class Function(Bodied, SingleLearner):
     ) -> None:
         """Compile and decide now, for calls in which every argument has `batch` rows.
 
-        "loss", "grad" and "step" are those of its `mean`, unless it is given a `loss` or gives no
-        single number. Nothing changes, and no draws are used up.
+        "loss", "grad" and "step" are those of its `mean`, unless it is given a `loss` or a
+        `weight`, or gives no single number. Nothing changes, and no draws are used up.
         """
         op, batch = checks.one_of(op, "op", _OPS), checks.whole(batch, "batch", 0)
-        is_mean = loss is None and self._body.graph.results[0].node.width == 1
+        is_mean = loss is None and weight is None and self._body.graph.results[0].node.width == 1
         # Only a call that repeats gets a native signature, or a graph on the GPU.
         for rows in 2 * [(batch,), *[()] * (batch == 1 and weight is None)]:
             twin, given = self.copy(), self._calls.arguments.zeros(rows)
+            n = batch if rows and not given else None
             with untraced(), suppress(DivergenceError):
                 if op == "forward":
-                    twin(*given, train=train)
+                    twin(*given, rows=n, train=train)
                 elif op in ("jacobian", "hessian"):
                     getattr(twin, op)(*given, wrt=wrt)
                 elif op == "vjp":
-                    twin.vjp(*given, cotangent=twin(*given), wrt=wrt or "both")
+                    twin.vjp(*given, cotangent=twin(*given, rows=n), rows=n, wrt=wrt or "both")
                 elif op == "blend":
                     twin.blend(self, 0.5)
                 elif op == "update":
                     without_state(optimizer).update(twin, np.ones_like(self.params))
                 elif not is_mean:
                     twin._rehearse(op, given[0], weight, loss or "mse", penalty, optimizer)
+                elif op == "step":
+                    own = self._counterparts(wrt, twin)
+                    twin.mean(*given, rows=n).step(without_state(optimizer), own, penalty=penalty)
                 else:
-                    mean, own = twin.mean(*given), self._counterparts(wrt, twin)
-                    if op == "step":
-                        mean.step(without_state(optimizer), own, penalty=penalty)
-                    else:
-                        (mean.value_and_grad if op == "grad" else mean.value)(own, penalty=penalty)
+                    mean = self._with(None).mean(*given, rows=n)
+                    (mean.value_and_grad if op == "grad" else mean.value)(wrt, penalty=penalty)
 
     def _counterparts(self, wrt: Any, twin: "Function") -> Any:
         """`wrt` among the parts of a copy."""

@@ -1,6 +1,7 @@
 """A sum of functions' means: which parts it has, which are trained, and its compiled calls."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, chain
 from math import prod
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodispatch._graph.cotangents import reached_parts
-from autodispatch._graph.graph import Footprint, Shape
+from autodispatch._graph.graph import Footprint, Graph, Result, Shape
+from autodispatch._graph.node import REAL, cast
 from autodispatch._models.function.arguments import Arguments, check_rows
-from autodispatch._models.parts.body import Body
+from autodispatch._models.inputs import checks
+from autodispatch._models.parts.body import Body, Echo
 from autodispatch._models.parts.model import Model, trainee_of
 from autodispatch._models.parts.part import Part
 from autodispatch._models.parts.trainee import Trainee
@@ -82,7 +85,14 @@ class Means(Source):
         return Posed(criterion, operands, tuple(extents), tuple(counts), (), place, bounds)
 
     def refuse_bad_data(self, arguments: tuple[Any, ...], what: str = "") -> None:
-        """Nothing is refused. A NaN may well be meant, for a branch that `where` drops."""
+        try:
+            for term, _, given in self._by_term(arguments):
+                for name, port, x in zip(term.names, term.graph.arguments, given, strict=True):
+                    row_axes = slice(x.ndim - len(port.shape))
+                    checks.finite(x, what + name, row_axes, or_else="mask it with np.where")
+        except ValueError:
+            if not self.has_finite_value(arguments):
+                raise
 
 
 _means = lru_cache(maxsize=256)(Means)
@@ -116,11 +126,18 @@ class Terms:
         training: "Terms | None" = None,
     ) -> None:
         self.bodies, self.arguments, self.training = bodies, arguments, training
-        self.streams = [body.stream for body in bodies if body.stream is not None]
+        streams = [body.stream for body in bodies if body.stream is not None]
+        self.streams = [
+            Echo(stream, nth) if (nth := streams[:i].count(stream)) else stream
+            for i, stream in enumerate(streams)
+        ]
         self._selections: dict[object, Selection] = {}
         self._sums: dict[Terms, Terms] = {}
         for part in self._all_parts():
             part.watchers.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return terms_of, (self.bodies, [each.names for each in self.arguments], self.training)
 
     def _refresh(self) -> None:
         self._selections = {}
@@ -176,9 +193,12 @@ class Terms:
             raise ValueError(f"wrt names the parts {trained}; name one or more, each just once")
         parts = tuple(dict.fromkeys([*trained, *self._all_parts()]))
         numbers = tuple(tuple(map(parts.index, body.parts)) for body in self.bodies)
-        source = _means(
-            self.arguments, numbers, tuple(part.footprint for part in parts), len(trained)
+        # With no matrices, a part that is named but not reached escapes the penalty.
+        idle = set(trained) - set(reached)
+        footprints = (
+            p.footprint._replace(matrices=()) if p in idle else p.footprint for p in parts
         )
+        source = _means(self.arguments, numbers, tuple(footprints), len(trained))
         shapes = [
             trainee_of(each).params_shape if each is not None else reached[0].params_shape
             for each in (named if purpose == "gradient" else ())
@@ -202,6 +222,22 @@ class Terms:
         for stream in self.streams:
             operands += stream.take(n_calls)
         return operands
+
+
+def terms_of(
+    bodies: tuple[Body, ...], names: Sequence[tuple[str, ...]], training: Terms | None
+) -> Terms:
+    """Of bodies that each give one number. Pickles name this function."""
+    graphs = (_of_floats(body.graph) for body in bodies)
+    return Terms(bodies, tuple(map(Arguments, graphs, names)), training)
+
+
+def _of_floats(graph: Graph) -> Graph:
+    """The mean of a flag or an index is a float, as an accuracy is."""
+    ((node, shape),) = graph.results
+    return (
+        graph if node.dtype == REAL else replace(graph, results=(Result(cast(node, REAL), shape),))
+    )
 
 
 def _remember(known: dict[Any, Any], key: object, value: Any) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from autodispatch._dispatch.settings import defining
+from autodispatch._dispatch.compiled import Compiled
+from autodispatch._dispatch.settings import current_settings, defining
 from autodispatch._graph.graph import Graph, Port
 from autodispatch._graph.listing import digest, graph_of, listing_of
 from autodispatch._graph.tracing.definition import define
@@ -51,6 +52,27 @@ class Stream:
         count = self.count
         self.count = count + n_calls
         return self.key, count
+
+
+class Echo(Stream):
+    """A stream's `nth` further use in one sum: the count that it just gave, and another key."""
+
+    def __init__(self, stream: Stream, nth: int) -> None:
+        super().__init__(_key_of(repr([nth, stream.key.tolist()]).encode()))
+        self.stream = stream
+
+    def take(self, n_calls: int = 1) -> tuple[Array, float]:
+        return self.key, self.stream.count - n_calls
+
+
+def drawing(streams: Sequence[Stream], call: Callable[..., Any], *arguments: Any) -> Any:
+    """Make a call for which each stream has given draws. If it is refused, they get those back."""
+    try:
+        return call(*arguments)
+    except (TypeError, ValueError):
+        for stream in streams:
+            stream.take(-1)
+        raise
 
 
 class Body:
@@ -112,9 +134,13 @@ class Body:
             self, graph_of(listing), [trainee_of(each).parts[0] for each in owners], *rest
         )
 
-    def own_arguments(self, n_calls: int = 1) -> tuple[Any, ...]:
-        """The parts, and then any operands for draws."""
-        return self.parts if self.stream is None else (*self.parts, *self.stream.take(n_calls))
+    def call(self, compiled: Compiled, rows: Any, option: Any, *arguments: Any) -> Any:
+        """With its parts, and any operands for draws. Within another body, that one draws."""
+        if self.stream is None:
+            return compiled.call(rows, option, *self.parts, *arguments)
+        streams = [] if current_settings().defining else [self.stream]
+        draws = self.stream.take(len(streams))
+        return drawing(streams, compiled.call, rows, option, *self.parts, *draws, *arguments)
 
 
 class Bodied(Model):

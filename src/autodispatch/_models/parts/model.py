@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autodispatch._graph.trace import current_trace, refusal
 from autodispatch._models.parts.part import Part
 from autodispatch._models.parts.trainee import Trainee
 from autodispatch._routes.places import Array
@@ -30,6 +31,10 @@ class Model:
 
     @params.setter
     def params(self, values: Any) -> None:
+        if current_trace.get() is not None:
+            raise refusal(
+                "the body of a function runs only when it is defined, so assign outside it"
+            )
         self._trainee.assign(values)
 
     def save(self, path: str | os.PathLike[str], optimizer: Any = None) -> None:

@@ -76,6 +76,10 @@ class Updater:
     def state_for(self, trainee: Trainee) -> OptimizerState:
         """Fresh if there is none. Nothing changes until an update is committed."""
         if (state := self.state) is None:
+            if not trainee.parts:
+                raise ValueError(
+                    "the function has no parameters to train; use a network or a Parameter in it"
+                )
             if self._blank is None or self._blank.serves != trainee.signature:
                 moments = np.zeros(moments_shape(self.rule, trainee), trainee.dtype)
                 self._blank = OptimizerState.of(

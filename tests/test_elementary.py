@@ -46,10 +46,12 @@ def spread(rng, n):
 
 
 def assert_within(found, exact, allowed, name):
-    """Denormal numbers may be flushed to zero."""
+    """Denormal numbers, and the next smallest, may be flushed to zero."""
     rounded = exact.astype("float32")
     is_same = (found == rounded) | (np.isnan(found) & np.isnan(exact))
-    is_wrong = ~is_same & ~(abs(found - exact) <= np.where(np.isfinite(exact), allowed, 0) + TINY)
+    is_wrong = ~is_same & ~(
+        abs(found - exact) <= np.where(np.isfinite(exact), allowed, 0) + 2 * TINY
+    )
     assert not is_wrong.any(), (
         name,
         np.flatnonzero(is_wrong)[:5],

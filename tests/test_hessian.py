@@ -1,5 +1,7 @@
 """`hessian` of chains, ensembles and functions, against PyTorch in float64."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -21,8 +23,14 @@ def expected(net, activation, x):
 
 @pytest.mark.parametrize(
     "widths",
-    [(3, 9, 7, 2), (5, 9, 1), (15, 5, 7), (14, 5, 17)],
-    ids=["forward twice", "over reverse", "loop over inputs", "loop over outputs too"],
+    [(3, 5, 5, 2), (3, 17, 16, 9, 2), (5, 9, 1), (15, 5, 7), (14, 5, 17)],
+    ids=[
+        "forward twice",
+        "by curvatures",
+        "over reverse",
+        "loop over inputs",
+        "loop over outputs too",
+    ],
 )
 def test_a_chains_hessian_and_a_nan_row(route, widths):
     net, x = ad.mlp(widths, "tanh", dtype="float64", seed=0), rows(19, widths[0])
@@ -34,7 +42,7 @@ def test_a_chains_hessian_and_a_nan_row(route, widths):
 
 @pytest.mark.parametrize("activation", sorted(set(ACTIVATIONS) - {"relu", "leaky_relu"}))
 def test_every_smooth_activation(activation):
-    net, x = ad.mlp([3, 6, 5, 2], activation, dtype="float64", seed=1), 2 * rows(2, 4, 3)
+    net, x = ad.mlp([3, 16, 17, 2], activation, dtype="float64", seed=1), 2 * rows(2, 4, 3)
     with ad.use("numpy"):
         hessian = net.hessian(x)
         assert net.hessian(x[0, 0]).shape == (2, 3, 3) and net.hessian(x[0, :0]).shape[0] == 0
@@ -73,6 +81,34 @@ def test_a_functions_hessian_by_either_argument(route):
     np.testing.assert_allclose(f.hessian(a, 0.7), by_a, **CLOSE)
     by_t = -((a @ a)[:, 0] ** 2) * np.sin((a @ a)[:, 0] * t[:, None])
     np.testing.assert_allclose(f.hessian(t=t, a=a, wrt="t"), by_t, **CLOSE)
+
+
+#: Of (net, x, grad), for ours and for PyTorch's.
+BODIES = {
+    "a part used twice": lambda net, x, grad: net(x + net(x)) * net(2 * x)[0],
+    "equal tangents": lambda net, x, grad: net(x + 1) * net(x - 1),
+    "a slope inside": lambda net, x, grad: net(x) * grad(lambda x: net(x)[0], x)[1],
+    "a whole gradient inside": lambda net, x, grad: net(x) * grad(lambda x: net(x)[0], x),
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_networks_inside_a_function(name):
+    net, x = ad.mlp([2, 24, 24, 24, 2], "tanh", dtype="float64", seed=0), rows(3, 2)
+    f = ad.function(x=2)(lambda x: BODIES[name](net, x, lambda u, x: ad.grad(u(x), x)))
+    theirs = partial(through, net, "tanh", torch.tensor(net.params))
+    wanted = hessians(lambda x: BODIES[name](theirs, x, lambda u, x: torch.func.grad(u)(x)), x)
+    with ad.use("numpy"):
+        np.testing.assert_allclose(f.hessian(x), wanted, **CLOSE)
+
+
+def test_through_a_scan():
+    f = ad.function(x=2, dtype="float64")(
+        lambda x: ad.scan(lambda h, _: (np.sin(h[::-1] * x), None), x, 2)[0]
+    )
+    wanted = hessians(lambda x: (((x.flip(0) * x).sin()).flip(0) * x).sin(), rows(3, 2))
+    with ad.use("numpy"):
+        np.testing.assert_allclose(f.hessian(rows(3, 2)), wanted, **CLOSE)
 
 
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu"])

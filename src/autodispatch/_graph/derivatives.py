@@ -64,26 +64,6 @@ def by_reverse(y: Node, x: Node, positions: Array) -> Node:
     return layout.join(*(layout.take(gradient(y, x, i), positions) for i in range(y.width)))
 
 
-def hessian_passes(n_in: int, n_out: int) -> tuple[int, int]:
-    """What a Hessian takes beyond the value and its tangents: forward twice, and over reverse."""
-    return n_in * (n_in + 1) // 2, n_out * (n_in + 1)
-
-
-def hessian(y: Node, x: Node) -> Node:
-    """(y.width, x.width, x.width), flat, by the fewest passes. One triangle fills both."""
-    n_in, n_out = x.width, y.width
-    output, *indices = np.indices((n_out, n_in, n_in))
-    i, j = np.maximum(*indices), np.minimum(*indices)
-    forward, reverse = hessian_passes(n_in, n_out)
-    if forward <= reverse:
-        slopes = [along(y, x, row) for row in range(n_in)]
-        pairs = (along(slopes[row], x, k) for row in range(n_in) for k in range(row + 1))
-        return layout.take(layout.join(*pairs), (i * (i + 1) // 2 + j) * n_out + output)
-    gradients = layout.join(*(gradient(y, x, k) for k in range(n_out)))
-    columns = layout.join(*(along(gradients, x, row) for row in range(n_in)))
-    return layout.take(columns, (i * n_out + output) * n_in + j)
-
-
 def passes_through(y: Node, x: Node, ops: Container[str]) -> bool:
     """Whether y depends on x by way of one of these operations."""
     dependent = {x}

@@ -31,7 +31,7 @@ Tangent = Node | None
 _LINEAR = frozenset({"negative", "cast", "broadcast", "section", "join", "sum"})
 
 
-def jvp(roots: Sequence[Node], seeds: Mapping[Node, Node]) -> list[Tangent]:
+def jvp(roots: Sequence[Node], seeds: Mapping[Node, Tangent]) -> list[Tangent]:
     """The roots' tangents, given those of some leaves, or of any other nodes."""
     tangents, roots = dict(seeds), with_checkpoints(roots)
     loops: dict[Node, TangentLoop] = {}

@@ -8,7 +8,8 @@ import numpy as np
 
 from autodispatch._graph import layout
 from autodispatch._graph.cotangents import vjp
-from autodispatch._graph.derivatives import hessian, hessian_passes, passes_through
+from autodispatch._graph.derivatives import passes_through
+from autodispatch._graph.hessians import hessian, passes
 from autodispatch._graph.lowering import Lowering
 from autodispatch._graph.node import (
     REAL,
@@ -63,7 +64,7 @@ class Hessian(GraphTask):
         result = p.rows("hessian", y.width * x.width**2, "write")
         # This carries a NaN row through even a function that is linear.
         nans = where(is_nan(y), math.nan, 0)
-        if min(hessian_passes(x.width, y.width)) <= _MOST_PASSES:
+        if min(passes(x.width, y.width)) <= _MOST_PASSES:
             spread = layout.take(nans, np.arange(y.width).repeat(x.width**2))
             p.write(result, *Lowering(p, leaves, [hessian(y, x) + spread]).write())
         else:

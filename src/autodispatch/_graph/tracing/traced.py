@@ -41,8 +41,8 @@ def implements(*names: str) -> Callable[[F], F]:
 def dispatch(name: str, *args: Any, **keywords: Any) -> Any:
     if name not in FUNCTIONS:
         raise refusal(
-            f"{name} cannot be traced; write it with the NumPy functions that the manual lists "
-            f"under Functions, or work it out beforehand and pass it as an argument"
+            f"{name} cannot be traced; write it with the functions that the manual lists in "
+            f"docs/numpy.md, or work it out beforehand and pass it as an argument"
         )
     if keywords.pop("out", None) is not None:
         raise refusal(

@@ -294,18 +294,18 @@ def test_explain_says_what_a_function_lacks():
 
 
 def test_short_lived_functions_leave_nothing_behind():
-    net = network()
+    kept = ad.Parameter(1.0)
 
     def live(numbers):
         for i in numbers:
-            p = ad.Parameter(1.0)
-            f = ad.function(x=3)(lambda x, i=i, p=p: net(x).sum() * p + i % 700)
-            if i % 700 < 3:
-                (f.mean(X) + f.mean(X)).step(ad.Adam(), f)
-        gc.collect()
-        return weakref.ref(p), sys.getallocatedblocks()
+            own, is_trained = ad.Parameter(1.0), i % 50 == 0
+            # Each has a graph of its own, but for those that are trained, which costs more.
+            f = ad.function(x=())(lambda x, own=own, c=0 if is_trained else i: kept * own + c)
+            if is_trained:
+                (f.mean(T) + f.mean(T)).step(ad.Adam(), f)
+        return weakref.ref(own)
 
-    _, before = live(range(2100))
-    last, after = live(range(2100, 10_500))
+    live(range(1000)), gc.collect()
+    before, last = sys.getallocatedblocks(), live(range(1000, 11_000))
     gc.collect()
-    assert after - before < 2000 and last() is None  # Far under one block a function.
+    assert sys.getallocatedblocks() - before < 1000 and last() is None  # Not a block in ten.

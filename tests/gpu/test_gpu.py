@@ -49,6 +49,11 @@ def test_launches_copies_and_memory():
     assert_passes(["--devices", "2"], CHECKS / "check_counts.py", CUPY_TF32="1")
 
 
+def test_functions_objectives_and_draws():
+    files = (TESTS / f"test_{x}.py" for x in ("functions", "objectives", "draws", "own_losses"))
+    assert_passes(["--shuffle", "1"], *files, "-m", "routed", "--routes", "cupy-fused,cupy")
+
+
 def test_functions_on_gpu_arrays_and_their_launches():
     assert_passes([], CHECKS / "check_functions.py")
 

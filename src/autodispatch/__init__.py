@@ -43,6 +43,7 @@ from autodispatch._models.parts.layers import (
     Scale,
 )
 from autodispatch._models.parts.parameter import Parameter
+from autodispatch._models.train.bfgs import BFGS
 from autodispatch._models.train.lbfgs import LBFGS
 from autodispatch._models.train.monitor import History
 from autodispatch._models.train.optimizers import SGD, Adam, AdamW
@@ -76,6 +77,7 @@ _LAZY = {
 }
 __version__ = "0.2.0"
 __all__ = [
+    "BFGS",
     "ELU",
     "GRU",
     "LBFGS",

@@ -15,7 +15,6 @@ from autodispatch._interop.files.entries import Entry, Fields, Reading, detach_t
 from autodispatch._interop.files.optimizers import check_serves
 from autodispatch._interop.limits import FilePath, quoted
 from autodispatch._models.ode.model import NeuralODE
-from autodispatch._models.train.optimizers import Optimizer
 
 
 def save(path: FilePath, named: Mapping[str, Any]) -> None:
@@ -46,7 +45,7 @@ def save_model(model: Any, path: FilePath, optimizer: Any = None) -> None:
         raise TypeError(
             f"only {', '.join(objects.OPTIMIZERS)} can be saved, not {optimizer!r}; pickle it"
         )
-    if isinstance(optimizer, Optimizer):
+    if optimizer is not None:
         check_serves(optimizer, model.net if isinstance(model, NeuralODE) else model)
     roots = {"model": model} if optimizer is None else {"model": model, "optimizer": optimizer}
     with _naming("cannot save to", path):

@@ -17,6 +17,7 @@ from autodispatch._models.parts.body import Stream, body_of
 from autodispatch._models.parts.model import Model, trainee_of
 from autodispatch._models.parts.net import net_of
 from autodispatch._models.parts.parameter import Parameter
+from autodispatch._models.train.bfgs import BFGS
 from autodispatch._models.train.optimizers import SGD, Adam, AdamW, Optimizer, updater_of
 
 
@@ -63,7 +64,9 @@ def _optimizer(cls: type[Optimizer]) -> Kind:
 
 #: Files keep these names for ever.
 RULES: dict[str, type[Optimizer]] = {"SGD": SGD, "Adam": Adam, "AdamW": AdamW}
-OPTIMIZERS = {name: _optimizer(cls) for name, cls in RULES.items()}
+OPTIMIZERS = {name: _optimizer(cls) for name, cls in RULES.items()} | {
+    "BFGS": Kind(lambda given: type(given) is BFGS, optimizers.describe_bfgs, optimizers.read_bfgs)
+}
 MODELS = {
     "Network": Kind(_any(Network), networks.describe, networks.read, _weights_and_masks),
     "Parameter": Kind(

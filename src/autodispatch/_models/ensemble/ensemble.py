@@ -18,10 +18,10 @@ from autodispatch._models.parts.net import Net, net_of
 from autodispatch._models.parts.part import refuse_in_a_body
 from autodispatch._models.supervised.fitting import Examples, FitArguments
 from autodispatch._models.supervised.model import LossLike
-from autodispatch._models.train.lbfgs import LBFGS
 from autodispatch._models.train.monitor import Callback, History
 from autodispatch._models.train.optimizers import Optimizer, updater_of
 from autodispatch._models.train.penalty import Penalty
+from autodispatch._models.train.search import Searcher
 from autodispatch._routes.places import Array
 
 
@@ -150,7 +150,7 @@ class Ensemble(Network):
         x: Any,
         y: Any,
         *,
-        optimizer: Optimizer | LBFGS | None = None,
+        optimizer: Optimizer | Searcher | None = None,
         epochs: int = 100,
         batch_size: int | str | None = "auto",
         loss: LossLike = "mse",
@@ -171,8 +171,8 @@ class Ensemble(Network):
         history. Validation data has a members axis if `per_member` and its x has as many axes.
 
         `n_jobs` shares the members among joblib's workers (-1: all of them), for the same result
-        to rounding, and takes no `callback`. With `LBFGS()` the members train in turn: a callback
-        gets NaN for all the others, and returning True ends only that turn.
+        to rounding, and takes no `callback`. With `LBFGS()` or `BFGS()` they train in turn: a
+        callback gets NaN for all the others, and returning True ends only that turn.
         """
         source, trainee, per_member = self._supervised, self._trainee, bool(per_member)
         with source.learning(trainee, x, validation) as (x, validation):
@@ -196,7 +196,7 @@ class Ensemble(Network):
             course = arguments.course(data, trainee, callback, progress)
             if n_jobs is not None and parallel.is_parallel(n_jobs, callback):
                 history = parallel.fit_shared(self._net, arguments, optimizer, n_jobs, progress)
-            elif isinstance(optimizer, LBFGS):
+            elif isinstance(optimizer, Searcher):
                 history = fit_in_turn(self._net, arguments, optimizer, callback, progress)
             else:
                 return course.run(optimizer)

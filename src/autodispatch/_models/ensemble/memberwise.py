@@ -14,9 +14,10 @@ from autodispatch._models.parts.net import Net
 from autodispatch._models.parts.part import refuse_in_a_body
 from autodispatch._models.parts.trainee import Trainee
 from autodispatch._models.supervised.fitting import FitArguments
-from autodispatch._models.train.lbfgs import LBFGS
+from autodispatch._models.train.bfgs import BFGS, share_of
 from autodispatch._models.train.monitor import Callback, History, Monitor
 from autodispatch._models.train.one_record import traced_as_one_fit
+from autodispatch._models.train.search import Searcher
 from autodispatch._routes.places import Array
 
 
@@ -30,7 +31,7 @@ def member_of(net: Net, member: int) -> Chain:
 def fit_in_turn(
     net: Net,
     arguments: FitArguments,
-    options: LBFGS,
+    options: Searcher,
     callback: Callback | None = None,
     progress: bool | None = False,
 ) -> History:
@@ -66,7 +67,12 @@ def fit_in_turn(
         catch_up()
         return verdict
 
-    histories = [History(np.empty(0), np.empty(0))] * n_members
+    def searcher_for(member: int, trainee: Trainee) -> Searcher:
+        if isinstance(options, BFGS):
+            return share_of(options, whole, slice(member, member + 1), trainee.signature)
+        return options
+
+    histories = [History(np.empty(0), np.empty(0), stopped="diverged")] * n_members
     monitor, source = (
         Monitor(whole, arguments.epochs, callback, progress),
         calls_for(net.structure, ()),
@@ -79,7 +85,7 @@ def fit_in_turn(
             own, trainee = arguments.of(member), trainee_of(trained[member])
             try:
                 course = own.course(own.data(source, trainee), trainee, partial(report, member))
-                histories[member] = course.run(options)
+                histories[member] = course.run(searcher_for(member, trainee))
             except DivergenceError:
                 net.diverged = tuple(sorted((*net.diverged, member)))
             monitor.show(monitor.epochs * (member + 1) / n_members)
@@ -97,4 +103,5 @@ def joined(parts: Sequence[History], diverged: Sequence[int]) -> History:
         return table
 
     loss, validation_loss = [part.loss for part in parts], [part.validation_loss for part in parts]
-    return History(stack(loss), stack(validation_loss), list(diverged))
+    stopped = np.hstack([np.array(part.stopped) for part in parts]).tolist()
+    return History(stack(loss), stack(validation_loss), list(diverged), stopped=stopped)

@@ -17,9 +17,11 @@ from autodispatch._models.parts.layers import Layers
 from autodispatch._models.parts.net import Net
 from autodispatch._models.parts.trainee import Trainee
 from autodispatch._models.supervised.fitting import FitArguments
+from autodispatch._models.train.bfgs import BFGS, gathered, share_of
 from autodispatch._models.train.lbfgs import LBFGS
 from autodispatch._models.train.monitor import History, Monitor
 from autodispatch._models.train.optimizers import Adam, Optimizer, updater_of, without_state
+from autodispatch._models.train.search import Searcher
 from autodispatch._models.train.updater import OptimizerState
 from autodispatch._models.train.workers import fair_share_of_cores
 from autodispatch._programs.structure import Structure
@@ -33,7 +35,7 @@ class Share(NamedTuple):
     blueprints: tuple[Layers, ...]
     vectors: Array
     diverged: tuple[int, ...]
-    optimizer: Optimizer | LBFGS
+    optimizer: Optimizer | Searcher
     first_step: int
 
     def net(self) -> Net:
@@ -95,18 +97,17 @@ def fit_shared(
         return joined([outcome.history for outcome in outcomes], net.diverged)
 
 
-def _cut(net: Net, optimizer: Optimizer | LBFGS, members: slice) -> Share:
+def _cut(net: Net, optimizer: Optimizer | Searcher, members: slice) -> Share:
     numbers = range(len(net.blueprints))[members]
     diverged = tuple(numbers.index(i) for i in net.diverged if i in numbers)
     vectors = net.resident.on(None)[members]
     share = Share(net.structure, net.blueprints[members], vectors, diverged, optimizer, 0)
     if isinstance(optimizer, LBFGS):
         return share
-    whole, updater, own = (
-        Trainee([net], apart=True),
-        updater_of(optimizer),
-        without_state(optimizer),
-    )
+    whole = Trainee([net], apart=True)
+    if isinstance(optimizer, BFGS):
+        return share._replace(optimizer=share_of(optimizer, whole, members, share.net().signature))
+    updater, own = updater_of(optimizer), without_state(optimizer)
     updater.settings(whole)
     state = updater.state_for(whole)
     if np.ndim(optimizer.lr):
@@ -121,7 +122,7 @@ def _fit_share(share: Share, arguments: FitArguments, choice: str | None) -> Out
     # A scheduler may run a task twice, and a worker's thread gets the caller's objects themselves.
     net, optimizer, arguments = share.net(), copy.copy(share.optimizer), arguments.of(slice(None))
     with fair_share_of_cores(), untraced(choice), trace() as calls:
-        if isinstance(optimizer, LBFGS):
+        if isinstance(optimizer, Searcher):
             history = fit_in_turn(net, arguments, optimizer)
         else:
             trainee, source = Trainee([net], apart=True), calls_for(net.structure, net.members)
@@ -133,12 +134,15 @@ def _fit_share(share: Share, arguments: FitArguments, choice: str | None) -> Out
 
 
 def _publish(
-    whole: Trainee, old: list[Resident], optimizer: Optimizer | LBFGS, shares: list[Share]
+    whole: Trainee, old: list[Resident], optimizer: Optimizer | Searcher, shares: list[Share]
 ) -> None:
-    (net,), also = whole.parts, []
+    (net,) = whole.parts
+    also: list[tuple[object, str, object]] = []
     new = whole.with_params(np.concatenate([share.vectors for share in shares])[:, : whole.width])
     frozen = [i in share.diverged for share in shares for i in range(len(share.blueprints))]
-    if not isinstance(optimizer, LBFGS):
+    if isinstance(optimizer, BFGS):
+        also.append(gathered(optimizer, whole, [share.optimizer for share in shares]))
+    elif not isinstance(optimizer, LBFGS):
         states = [state for share in shares if (state := updater_of(share.optimizer).state)]
         moments = np.concatenate([state.resident.on(None) for state in states])
         steps = np.concatenate([state.steps for state in states])

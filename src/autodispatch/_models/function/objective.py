@@ -10,10 +10,10 @@ from autodispatch._models.function.terms import Selection, Terms
 from autodispatch._models.inputs import checks
 from autodispatch._models.parts.model import Model
 from autodispatch._models.train.epochs import Data, Epochs
-from autodispatch._models.train.lbfgs import LBFGS
 from autodispatch._models.train.monitor import Callback, History, Monitor
 from autodispatch._models.train.optimizers import Optimizer
 from autodispatch._models.train.penalty import Penalty
+from autodispatch._models.train.search import Searcher
 from autodispatch._routes.places import Array
 
 
@@ -101,7 +101,7 @@ class Objective:
         self,
         wrt: Any = None,
         *,
-        optimizer: Optimizer | LBFGS | None = None,
+        optimizer: Optimizer | Searcher | None = None,
         epochs: int = 100,
         batch_size: int | str | None = None,
         penalty: Penalty | None = None,

@@ -11,9 +11,9 @@ from autodispatch._errors import DivergenceError, SolverError
 from autodispatch._models.ode.integration import held_to
 from autodispatch._models.ode.shooting import Shooting
 from autodispatch._models.train import own_gradients
-from autodispatch._models.train.lbfgs import LBFGS, minimise
 from autodispatch._models.train.loop import Course
 from autodispatch._models.train.monitor import History, Monitor
+from autodispatch._models.train.search import Searcher, minimise
 from autodispatch._models.train.updater import Updater
 from autodispatch._routes import places
 from autodispatch._routes.places import Array, Place
@@ -87,7 +87,7 @@ class OdeFit(Course):
                 own_gradients.update(self.for_starts, self.starts, dstarts)
         return np.array([[value]])
 
-    def search(self, options: LBFGS) -> None:
+    def search(self, options: Searcher) -> None:
         trainee, n_params = self.trainee, self.trainee.width
 
         def starts_in(vector: Array) -> Array:

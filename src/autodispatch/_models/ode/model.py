@@ -23,10 +23,10 @@ from autodispatch._models.ode.solver import Solver
 from autodispatch._models.ode.windows import Launch
 from autodispatch._models.parts.part import refuse_in_a_body
 from autodispatch._models.train.hyperparameters import warn_of_unknown_setting
-from autodispatch._models.train.lbfgs import LBFGS
 from autodispatch._models.train.monitor import Callback, History, Monitor
 from autodispatch._models.train.optimizers import Optimizer
 from autodispatch._models.train.penalty import Penalty
+from autodispatch._models.train.search import Searcher
 from autodispatch._programs.ode.stages import Clock
 from autodispatch._programs.ode.tableaus import TABLEAUS
 from autodispatch._routes import places
@@ -212,7 +212,7 @@ class NeuralODE:
         starts: Any = None,
         continuity: float = 1.0,
         wrt: Any = None,
-        optimizer: Optimizer | LBFGS | None = None,
+        optimizer: Optimizer | Searcher | None = None,
         epochs: int = 100,
         learn_starts: bool = False,
         callback: Callback | None = None,

@@ -9,10 +9,10 @@ from autodispatch._models.parts.body import Stream
 from autodispatch._models.parts.model import Model
 from autodispatch._models.supervised.fitting import Examples, FitArguments
 from autodispatch._models.supervised.source import Supervised
-from autodispatch._models.train.lbfgs import LBFGS
 from autodispatch._models.train.monitor import Callback, History
 from autodispatch._models.train.optimizers import Optimizer, without_state
 from autodispatch._models.train.penalty import Penalty
+from autodispatch._models.train.search import Searcher
 from autodispatch._routes.places import Array
 
 #: A built-in loss by its name, or a function of (output, target) for one row.
@@ -107,7 +107,7 @@ class SingleLearner(Learner):
         x: Any,
         y: Any,
         *,
-        optimizer: Optimizer | LBFGS | None = None,
+        optimizer: Optimizer | Searcher | None = None,
         epochs: int = 100,
         batch_size: int | str | None = "auto",
         loss: LossLike = "mse",

@@ -16,9 +16,9 @@ from autodispatch._dispatch.settings import record, trace, untraced
 from autodispatch._ir.problem import Problem
 from autodispatch._models.inputs import checks
 from autodispatch._models.parts.body import Stream
-from autodispatch._models.train.lbfgs import LBFGS, minimise
 from autodispatch._models.train.loop import Course
 from autodispatch._models.train.monitor import Monitor
+from autodispatch._models.train.search import Searcher, minimise
 from autodispatch._models.train.sources import Posed, Source
 from autodispatch._models.train.updater import Updater
 from autodispatch._programs.shuffle import Shuffle, shuffle_key
@@ -172,9 +172,10 @@ class Epochs(Course):
         self.position, self.losses = self.position + n_steps, losses
         return is_finite
 
-    def search(self, options: LBFGS) -> None:
+    def search(self, options: Searcher) -> None:
         if self.batch_size != "auto" and self.n_batches > 1:
-            raise ValueError(f"LBFGS uses the full batch; leave out batch_size={self.batch_size}")
+            name = type(options).__name__
+            raise ValueError(f"{name} uses the full batch; leave out batch_size={self.batch_size}")
         if self.data.streams:
             raise ValueError(
                 "a line search needs the same loss each time, but this one draws random numbers; "

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from autodispatch._models.parts.part import refuse_in_a_body
-from autodispatch._models.train.lbfgs import LBFGS
 from autodispatch._models.train.monitor import History, Monitor
 from autodispatch._models.train.optimizers import Adam, updater_of
+from autodispatch._models.train.search import Searcher
 from autodispatch._models.train.updater import Updater
 from autodispatch._routes.places import Array
 
@@ -22,7 +22,7 @@ class Course(ABC):
         refuse_in_a_body("train the weights of a part")
         monitor = self.monitor
         with self.trainee.writer, monitor:
-            if isinstance(optimizer, LBFGS):
+            if isinstance(optimizer, Searcher):
                 self.search(optimizer)
                 return monitor.history()
             updater = updater_of(Adam() if optimizer is None else optimizer)
@@ -43,6 +43,6 @@ class Course(ABC):
     def advance(self, updater: Updater) -> Array:
         """Run one or more epochs, and return their losses, as (members, epochs)."""
 
-    def search(self, options: LBFGS) -> None:
+    def search(self, options: Searcher) -> None:
         """Minimise by line searches on all the data."""
         raise TypeError(f"{options!r} cannot be used here; pass Adam(), AdamW() or SGD(lr)")

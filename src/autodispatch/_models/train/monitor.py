@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from autodispatch._models.parts.trainee import Trainee
 from autodispatch._routes.places import Array
 
 Callback = Callable[[int, Any], object]
+Reason = Literal["epochs", "callback", "patience", "converged", "stalled", "diverged"]
 _BAR_AFTER_SECONDS = 1.0
 
 
@@ -24,6 +25,10 @@ class History:
     update. `validation_loss` is empty without validation data. `diverged` lists an ensemble's
     frozen members. After multiple shooting, `rollout_loss` is the loss of one unbroken solve
     with the final weights (infinite if that fails), and `starts` holds any learned starts.
+
+    `stopped` says why the fit ended, in a list by member for an ensemble: it ran all its "epochs",
+    or was ended by the "callback" or by "patience". A line search has "converged" when the gradient
+    is within `tol`, and "stalled" when no step lowers the loss. A frozen member has "diverged".
     """
 
     loss: Array
@@ -31,6 +36,7 @@ class History:
     diverged: list[int] = field(default_factory=list)
     rollout_loss: float | None = None
     starts: Array | None = None
+    stopped: Reason | list[Reason] | None = None
 
 
 class Monitor:
@@ -53,6 +59,7 @@ class Monitor:
         self.epoch = 0
         #: Which members have stopped early.
         self.stopped = np.zeros(trainee.members or 1, bool)
+        self._reasons = np.full(len(self.stopped), "epochs", object)
         self._callback, self._validate = callback, validate
         self._patience = None if patience is None else checks.whole(patience, "patience")
         self._losses: list[Array] = []
@@ -96,7 +103,12 @@ class Monitor:
             loss = losses[:, -1].copy() if self.trainee.members else float(losses[0, -1])
             verdict = self._callback(self.epoch - 1, loss)
             if isinstance(verdict, bool | np.bool_) and verdict:
-                self.stopped[:] = True
+                self.stop("callback")
+
+    def stop(self, reason: Reason, members: Any = True) -> None:
+        """End the fit for the members of this mask. Those that have stopped keep their reasons."""
+        self._reasons[members & ~self.stopped] = reason
+        self.stopped |= members
 
     def _judge(self, loss: Array) -> None:
         self._validation_losses.append(loss[:, None])
@@ -108,7 +120,7 @@ class Monitor:
             self._best_params = params if self._best_params is None else self._best_params
             self._best_params[improved] = params[improved]
         self._best_loss[improved], self._best_epoch[improved] = loss[improved], self.epoch - 1
-        self.stopped |= self.epoch - 1 - self._best_epoch >= self._patience
+        self.stop("patience", self.epoch - 1 - self._best_epoch >= self._patience)
 
     def _params(self) -> Array:
         return self.trainee.params().reshape(len(self.stopped), -1)
@@ -143,6 +155,7 @@ class Monitor:
                 np.hstack([none, *self._validation_losses]),
             )
         )
-        return History(
-            loss, validation_loss, list(trainee.parts[0].diverged if trainee.members else ())
-        )
+        diverged = list(trainee.parts[0].diverged if trainee.members else ())
+        self._reasons[diverged] = "diverged"
+        stopped = self._reasons.tolist() if trainee.members else self._reasons[0]
+        return History(loss, validation_loss, diverged, stopped=stopped)

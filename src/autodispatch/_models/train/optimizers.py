@@ -140,7 +140,7 @@ def updater_of(optimizer: Any) -> Updater:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"optimizer is {optimizer!r}; pass an Adam(), AdamW() or SGD(lr). "
-            f"LBFGS() is for fit only"
+            f"LBFGS() and BFGS() are for fit only"
         )
     return optimizer._updater
 

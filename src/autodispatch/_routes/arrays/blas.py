@@ -1,6 +1,7 @@
 """Holds BLAS to our bound on threads during a call, and leaves it as it was afterwards."""
 
 import os
+import sys
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -30,8 +31,13 @@ class _Limit:
                 _Limit.limiter.restore_original_limits()
 
 
-@cache
 def _libraries() -> tuple[Any, int]:
+    return _loaded("scipy.linalg" in sys.modules)
+
+
+@cache
+def _loaded(has_scipy: bool) -> tuple[Any, int]:
+    """SciPy may bring a BLAS of its own."""
     from threadpoolctl import ThreadpoolController
 
     blas = ThreadpoolController().select(user_api="blas")
@@ -42,6 +48,11 @@ def blas_threads(n_threads: int) -> AbstractContextManager[None]:
     if n_threads >= (os.cpu_count() or 1) or n_threads >= _libraries()[1]:
         return nullcontext()
     return _Limit(n_threads)
+
+
+def one_blas_thread() -> AbstractContextManager[None]:
+    """For work between kernels. BLAS's threads would spin on afterwards, on the kernels' cores."""
+    return blas_threads(1)
 
 
 if hasattr(os, "register_at_fork"):

@@ -9,13 +9,24 @@ import numpy as np
 import pytest
 
 import autodispatch as ad
-from autodispatch._calibrate import bench, calibration, suite, timer, verification, workload
+from autodispatch._calibrate import (
+    bench,
+    calibration,
+    crossovers,
+    suite,
+    timer,
+    verification,
+    workload,
+)
+from autodispatch._calibrate.functions import FORMULAS, FunctionScenario
 from autodispatch._calibrate.verification import Outcome
 from autodispatch._dispatch.cost.measurement import Scenario
 from autodispatch._dispatch.profile.document import Conditions
 from autodispatch._dispatch.settings import current_settings
+from autodispatch._ir.fingerprint import fingerprint
 from autodispatch._programs.activations import ACTIVATIONS
 from autodispatch._programs.catalogue import OPS
+from autodispatch._routes.arrays.route import NumpyRoute
 
 pytest_plugins = ["dispatching"]
 CPU_ROUTES = ["numba", "numba-threads", "numpy"]
@@ -73,15 +84,27 @@ def test_the_budget_is_kept_and_used_and_spikes_are_rejected(simulation, profile
 
 
 def test_verification_keeps_its_budget_and_avoids_what_was_seen(simulation, profile_file):
-    def measure(seen):
+    def measure(seen, budget=8):
         timed = bench.Bench(CPU_ROUTES, machine, in_place=False, tick=lambda: None)
-        return verification.measure(timed, simulation.now + 8, [], seen, seed=0)
+        return verification.measure(timed, simulation.now + budget, [], seen, seed=0)
 
     made_up.cpu_profile().save(profile_file)
     machine = calibration.environment.current().machine
     first = measure(set())
     assert 4 < simulation.now < 8.5 and all(list(each) == CPU_ROUTES for each in first.values())
     assert not {case.widths for case in first} & {case.widths for case in measure(set(first))}
+    assert {*map(type, measure(set(), budget=30))} == {Scenario, FunctionScenario}
+
+
+def test_a_function_is_calibrated_by_its_networks_and_other_matrices(simulation):
+    actor, cell = ad.mlp([5, 7, 3], "gelu"), ad.Parameter(np.ones((3, 20)))
+    critics = ad.Ensemble(ad.mlp([20, 9, 1], "tanh", seed=i) for i in range(2))
+    loss = ad.function(x=5)(lambda x: critics(actor(x) @ cell).min())
+    decay = ad.NeuralODE(ad.function(u=2)(lambda u: -u))
+    profile = ad.calibrate(budget=30, chains=[loss, decay], save=False)
+    timed = {(each.op, each.widths, each.activation) for each in profile.measurements}
+    own = [((5, 7, 3), "gelu"), ((20, 9, 1), "tanh"), ((3, 20), "identity")]
+    assert {(op, *each) for op in ("forward", "grad", "step") for each in own} <= timed
 
 
 def test_a_profile_that_cannot_be_saved_is_still_used(simulation, profile_file, monkeypatch):
@@ -153,6 +176,42 @@ def test_each_case_is_the_public_call_that_it_names(op):
     assert (case.steps > 1) == (op == "ode")
 
 
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_each_function_case_runs_the_program_that_is_priced(formula, monkeypatch):
+    run, plan = [], NumpyRoute.plan
+    monkeypatch.setattr(NumpyRoute, "plan", lambda *given: run.append(given[1]) or plan(*given))
+    for op in OPS[:-1]:
+        case = FunctionScenario(op, formula, (3, 5, 2), 7, "float64", "tanh")
+        with ad.use("numpy"), ad.trace() as calls:
+            workload.public_call(case, None)()
+            explained = ad.explain(case.function, 7, op).predicted
+        assert calls == [(op, "numpy")]
+        assert fingerprint(run[-1].task.program) == fingerprint(case.problem.task.program)
+        priced = crossovers.prices(case, calibration.environment.current(), "numpy")
+        assert explained == pytest.approx(priced)
+
+
+def test_a_profile_of_chains_prices_functions():
+    profile, net, cell = made_up.gpu_profile(), ad.mlp([4, 128, 128, 2]), ad.mlp([8, 64, 8])
+
+    def seconds(model, rows, op="forward"):
+        return ad.explain(model, rows, op, profile=profile).predicted
+
+    def loop(length):
+        return ad.function(x=8)(lambda x: ad.scan(lambda h, _: (cell(h), None), x, length)[0])
+
+    alone = ad.function(x=4)(lambda x: net(x))
+    for op in ("forward", "grad", "step"):
+        assert seconds(alone, 1000, op) == pytest.approx(seconds(net, 1000, op))
+    loss = ad.function(x=4)(lambda x: np.sum(np.exp(net(x) + ad.normal(2))))
+    small, large = (ad.explain(loss, rows, "grad", profile=profile) for rows in (1, 8192))
+    assert (small.route, large.route, small.notes) == ("numba", "cupy-fused", ())
+    law = made_up.invented_seconds(made_up.CPU_LAWS["numba"], "grad", (4, 128, 128, 2), 8192)
+    assert large.predicted["numba"] == pytest.approx(law, rel=0.3)
+    ratio = seconds(loop(1000), 1000)["numba"] / seconds(loop(10), 1000)["numba"]
+    assert ratio == pytest.approx(100, rel=0.2)
+
+
 def test_the_draws_cover_what_they_claim():
     drawn = list(islice(suite.verification_cases(np.random.default_rng(0)), 90))
     for cases in (drawn, list(islice(suite.calibration_cases([]), 16))):
@@ -162,6 +221,9 @@ def test_the_draws_cover_what_they_claim():
     assert {case.activation for case in drawn} == set(ACTIVATIONS)
     assert {len(case.widths) - 1 for case in drawn} == set(range(1, 9))
     assert min(min(case.widths) for case in drawn) == 1
+    functions = list(islice(suite.function_cases(np.random.default_rng(0)), 40))
+    assert {case.formula for case in functions} == set(FORMULAS)
+    assert {case.op for case in functions} == set(OPS) - {"ode"}
 
 
 def test_settling_waits_for_spinning_threads(monkeypatch):

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import autodispatch as ad
 from autodispatch._calibrate import verification
 from autodispatch._calibrate.bench import Bench
+from autodispatch._calibrate.functions import FunctionScenario
 from autodispatch._cli import app
 from autodispatch._dispatch.cost.measurement import Scenario
 
@@ -99,6 +100,23 @@ def test_verify_fails_when_the_choices_are_wrong(slowdown, code, profile_file, m
     assert report["mean_regret"] == pytest.approx(4 if code else 1)
     assert report["problems"][0]["chosen"] == "numba" and report["passed"] == (not code)
     assert ("FAILED mean regret" in run("verify", code=code).stdout) == bool(code)
+
+
+def test_verify_scores_functions_apart_too(profile_file, monkeypatch):
+    chain = Scenario("forward", (4, 100, 100, 2), 1)
+    function = FunctionScenario("grad", "actor", (4, 100, 2), 1)
+    measured = {
+        chain: {"numba": 2e-6, "numba-threads": 2e-6, "numpy": 6e-5},
+        function: {"numba": 9e-5, "numba-threads": 9e-5, "numpy": 3e-5},
+    }
+    monkeypatch.setattr(verification, "measure", lambda *arguments: measured)
+    monkeypatch.setattr(Bench, "conditions", lambda bench: made_up.cpu_profile().conditions)
+    made_up.cpu_profile().save(profile_file)
+    report = data("verify", code=1)
+    assert (report["mean_regret"], report["functions"]["mean_regret"]) == pytest.approx((2, 3))
+    assert report["problems"][1]["formula"] == "actor"
+    text = run("verify", code=1).stdout
+    assert "functions: mean regret 3.000" in text and "grad of the actor on 4-100-2:relu" in text
 
 
 def test_verify_times_every_route_on_a_new_chain():

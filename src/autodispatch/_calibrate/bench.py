@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import median
 from time import perf_counter
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from autodispatch._calibrate.crossovers import prices
+from autodispatch._calibrate.functions import AnyScenario
 from autodispatch._calibrate.timer import Contention, settle, time_call, yardstick
 from autodispatch._calibrate.workload import public_call
-from autodispatch._dispatch.cost.measurement import Scenario
 from autodispatch._dispatch.cost.model import CostModel
 from autodispatch._dispatch.environment import Environment
 from autodispatch._dispatch.profile.document import Conditions
@@ -21,7 +21,8 @@ from autodispatch._routes.machine import Machine
 from autodispatch._routes.protocol import CompileFailed
 from autodispatch._routes.registry import ROUTES
 
-Trial = tuple[Scenario, str]
+S = TypeVar("S", bound=AnyScenario)
+Trial = tuple[S, str]
 #: Two timings this close have both escaped the spikes.
 _AGREEMENT = 0.05
 #: Cores change speed for seconds at a time, as when a virtual machine's neighbour wakes. A timing
@@ -44,7 +45,7 @@ class _Sample(NamedTuple):
     spell: int
 
 
-class Bench:
+class Bench(Generic[S]):
     """A GPU route's data lies on the GPU if `in_place`, and otherwise on the host.
 
     `tick` is called between timings, and never during one.
@@ -54,25 +55,25 @@ class Bench:
         self, routes: Sequence[str], machine: Machine, *, in_place: bool, tick: Callable[[], None]
     ) -> None:
         self.routes, self.machine, self._in_place, self._tick = routes, machine, in_place, tick
-        self._samples: dict[Trial, list[_Sample]] = {}
+        self._samples: dict[Trial[S], list[_Sample]] = {}
         #: What it took to time each trial once more, building its data included.
-        self._costs: dict[Trial, float] = {}
+        self._costs: dict[Trial[S], float] = {}
         self._contention = Contention(machine.threads)
         #: What other programs took of the cores in each spell that is over, and in this one.
         self._spells: list[float] = []
         self._spell = Contention(machine.threads)
         self._estimates = Environment(machine, CostModel())
-        self._estimated: dict[Trial, float] = {}
+        self._estimated: dict[Trial[S], float] = {}
         self._last_route = ""
 
-    def estimate(self, case: Scenario, route: str) -> float | None:
+    def estimate(self, case: S, route: str) -> float | None:
         """Seconds by the built-in estimates, or None if the route declines."""
         seconds = prices(case, self._estimates, route).get(route)
         if seconds is not None:
             self._estimated[case, route] = seconds
         return seconds
 
-    def time(self, case: Scenario, route: str) -> float | None:
+    def time(self, case: S, route: str) -> float | None:
         """Add a timing, and return it. None if the route declines, or fails to compile or fit."""
         if (case, route) not in self._estimated and self.estimate(case, route) is None:
             return None
@@ -98,7 +99,7 @@ class Bench:
         self._tick()
         return timing.seconds
 
-    def _call(self, case: Scenario, route: str) -> Callable[[], object]:
+    def _call(self, case: S, route: str) -> Callable[[], object]:
         if ROUTES[route].device == "cpu" or not self._in_place:
             return public_call(case, None)
         call = public_call(case, places.current_gpu())
@@ -128,9 +129,9 @@ class Bench:
                 unsettled = {t for t, own in self._usual_timings().items() if not _agree(own)}
                 self._time_all(unsettled - contenders, deadline)
 
-    def _contenders(self) -> set[Trial]:
+    def _contenders(self) -> set[Trial[S]]:
         """By their timings, or by the estimates, since a spike can make a winner look hopeless."""
-        by_case: dict[Scenario, dict[str, float]] = defaultdict(dict)
+        by_case: dict[S, dict[str, float]] = defaultdict(dict)
         for (case, route), seconds in self.results().items():
             by_case[case][route] = seconds
         found = set()
@@ -140,12 +141,12 @@ class Bench:
                 found |= {(case, r) for r in times if times[r] < _CONTENDS * min(times.values())}
         return found
 
-    def _time_all(self, trials: set[Trial], deadline: float) -> None:
+    def _time_all(self, trials: set[Trial[S]], deadline: float) -> None:
         for trial in self._in_turns(each for each in self._samples if each in trials):
             if perf_counter() + self._costs[trial] < deadline:
                 self.time(*trial)
 
-    def _in_turns(self, trials: Iterable[Trial]) -> list[Trial]:
+    def _in_turns(self, trials: Iterable[Trial[S]]) -> list[Trial[S]]:
         """Reordered so that a case's routes are timed close together, with few changes of route."""
         by_case = defaultdict(list)
         for trial in trials:
@@ -161,7 +162,7 @@ class Bench:
         samples = (sample for own in self._samples.values() for sample in own)
         return median(sample.yardsticks[1] for sample in samples)
 
-    def _usual_timings(self) -> dict[Trial, list[float]]:
+    def _usual_timings(self) -> dict[Trial[S], list[float]]:
         usual = self._usual_yardstick()
         low, high = usual / USUAL_PACE, usual * USUAL_PACE
         tolerated = median(self._spells or [0.0]) + _SPELL_MARGIN
@@ -176,14 +177,14 @@ class Bench:
         }
 
     @property
-    def trials(self) -> Collection[Trial]:
+    def trials(self) -> Collection[Trial[S]]:
         return self._samples.keys()
 
-    def doubtful(self) -> set[Trial]:
+    def doubtful(self) -> set[Trial[S]]:
         """The trials that were never timed at the machine's usual pace."""
         return {trial for trial, timings in self._usual_timings().items() if not timings}
 
-    def results(self) -> dict[Trial, float]:
+    def results(self) -> dict[Trial[S], float]:
         """Each trial's best timing at the usual pace, since a spike only ever adds time."""
         return {
             trial: min(timings or [sample.seconds for sample in self._samples[trial]])

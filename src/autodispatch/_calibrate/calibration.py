@@ -23,9 +23,15 @@ from autodispatch._dispatch.profile.document import Profile
 from autodispatch._dispatch.profile.fingerprint import Fingerprint
 from autodispatch._dispatch.profile.installed import profile_path
 from autodispatch._errors import DispatchWarning
-from autodispatch._models.explain import routes, structure_like
+from autodispatch._ir.counts import layers_of
+from autodispatch._models.explain import routes, weighted
+from autodispatch._models.function.function import Function
 from autodispatch._models.inputs import checks
+from autodispatch._models.parts.body import body_of
+from autodispatch._models.parts.model import trainee_of
+from autodispatch._models.parts.net import Net
 from autodispatch._programs.structure import Structure
+from autodispatch._programs.tasks import Forward
 from autodispatch._routes.cuda.runtime import device
 from autodispatch._routes.registry import ROUTES
 from autodispatch._storage import make_folder
@@ -48,8 +54,9 @@ def calibrate(
     """Time every route for about `budget` seconds, and route by the result from now on.
 
     The budget includes compiling and fitting, but one chain is timed however short it is. `chains`
-    are models, or texts such as "4-128-128-2:relu", to time before the standard ones. With `save`,
-    later processes on this machine use the profile too. `progress=None` shows a bar on a terminal.
+    are models, or texts such as "4-128-128-2:relu", to time before the standard ones. A function
+    stands for its networks. With `save`, later processes on this machine use the profile too.
+    `progress=None` shows a bar on a terminal.
     """
     began, budget = perf_counter(), checks.positive(budget, "budget")
     own = suite.user_cases(structures_of(chains))
@@ -57,7 +64,7 @@ def calibrate(
         with warnings.catch_warnings():  # Whatever is wrong with the old profile is being mended.
             warnings.simplefilter("ignore", DispatchWarning)
             machine = environment.start_gpu().machine
-        bench = Bench(routes(), machine, in_place=True, tick=tick)
+        bench = Bench[Scenario](routes(), machine, in_place=True, tick=tick)
         profile = _Calibration(bench, began, budget).run(own)
     _install(profile, save)
     if reason := complaint(profile.conditions):
@@ -73,10 +80,21 @@ def calibrate(
 def structures_of(chains: Iterable[object]) -> list[Structure]:
     if isinstance(chains, str) or not isinstance(chains, Iterable):
         raise TypeError(f"chains is {chains!r}; pass a list of models, or of texts like '4-64-2'")
-    return [
-        parse_chain(chain) if isinstance(chain, str) else structure_like(chain, "chains")
-        for chain in chains
-    ]
+    return [structure for chain in chains for structure in _structures_in(chain)]
+
+
+def _structures_in(chain: object) -> list[Structure]:
+    """A function stands for its networks, and for a layer like each of its other matrices."""
+    if isinstance(chain, str):
+        return [parse_chain(chain)]
+    model = weighted(chain, "chains")
+    found = [part.structure for part in trainee_of(model).parts if isinstance(part, Net)]
+    if isinstance(model, Function):
+        known = {(layer.n_in, layer.n_out) for each in found for layer in each.dense}
+        layers = layers_of(Forward(body_of(model).graph).program)
+        others = (sizes for sizes in dict.fromkeys(layers) if sizes not in known)
+        found += [Structure.mlp(sizes, "identity", model.dtype.name) for sizes in others]
+    return found
 
 
 def _install(profile: Profile, save: bool) -> None:
@@ -100,7 +118,7 @@ def _install(profile: Profile, save: bool) -> None:
 class _Calibration:
     """Survey as many chains as there is time to compile, then the crossovers, then repeat."""
 
-    def __init__(self, bench: Bench, began: float, budget: float) -> None:
+    def __init__(self, bench: Bench[Scenario], began: float, budget: float) -> None:
         from autodispatch._dispatch.cost import (
             fitting,  # Slow, and so done before planning the rest.
         )

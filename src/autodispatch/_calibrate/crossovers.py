@@ -2,13 +2,16 @@
 
 from itertools import pairwise
 
+from autodispatch._calibrate.functions import AnyScenario
 from autodispatch._dispatch.cost.measurement import Scenario
 from autodispatch._dispatch.environment import Environment
 from autodispatch._dispatch.pricing import price
 from autodispatch._routes.registry import ROUTES
 
 
-def prices(case: Scenario, environment: Environment, route: str | None = None) -> dict[str, float]:
+def prices(
+    case: AnyScenario, environment: Environment, route: str | None = None
+) -> dict[str, float]:
     """Cheapest first, for data on the host; or on one `route`, for data that is in place."""
     data_on = "cpu" if route is None else ROUTES[route].device
     return price(case.problem, data_on, route or "auto", environment).prices

@@ -6,6 +6,7 @@ from itertools import count
 
 import numpy as np
 
+from autodispatch._calibrate.functions import FORMULAS, AnyScenario, FunctionScenario
 from autodispatch._dispatch.cost.measurement import Scenario
 from autodispatch._ir.counts import count_operations
 from autodispatch._programs.activations import ACTIVATIONS
@@ -23,15 +24,17 @@ _GOLDEN, _SILVER = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1
 _MOST_ROW_MULTIPLY_ADDS, _MOST_PARAMS, _MOST_MEMBERS = 8e6, 4e6, 256
 _MOST_ELEMENTS = 3e7
 _RUNG_RATIO = 4.5
+#: A function has several networks, or several passes through one, so each is smaller.
+_WIDEST_IN_FUNCTION, _DEEPEST_IN_FUNCTION, _WIDEST_END = 512, 4, 32
 
 
-def multiply_adds(case: Scenario) -> float:
+def multiply_adds(case: AnyScenario) -> float:
     body = count_operations(case.problem.task.program)[0]
     per_row = sum(runs * matrix.n_in * matrix.n_out for matrix, runs in body.matrices)
     return per_row * case.batch * case.members * case.steps
 
 
-def most_rows(case: Scenario) -> int:
+def most_rows(case: AnyScenario) -> int:
     """As many as keep the caller's own arrays to a few hundred megabytes."""
     width = sum(each.width for each in case.problem.task.program.operands if each.per_row)
     return max(1, int(_MOST_ELEMENTS / (width * case.members)))
@@ -132,3 +135,17 @@ def verification_cases(rng: np.random.Generator) -> Iterator[Scenario]:
                 widths = _widths(rng, log_uniform(rng, 1, WIDEST), depth)
             dtype = "float64" if rng.random() < 0.5 else "float32"
             yield _fitted(op, widths, dtype, str(rng.choice(list(ACTIVATIONS))))
+
+
+def function_cases(rng: np.random.Generator) -> Iterator[FunctionScenario]:
+    """One row of each of an endless series of functions, with every formula in turn."""
+    while True:
+        for formula in rng.permutation(list(FORMULAS)).tolist():
+            n_in, n_out = (log_uniform(rng, 1, _WIDEST_END) for _ in range(2))
+            depth = 1 if formula == "mixture" else int(rng.integers(2, _DEEPEST_IN_FUNCTION + 1))
+            widths = n_in, *[log_uniform(rng, 4, _WIDEST_IN_FUNCTION)] * (depth - 1), n_out
+            op = str(rng.choice([op for op in OPS if op != "ode"]))
+            dtype = "float64" if rng.random() < 0.5 else "float32"
+            # Straight pieces have no second derivative.
+            activations = ["tanh", "sin", "gelu"] if formula == "residual" else list(ACTIVATIONS)
+            yield FunctionScenario(op, formula, widths, 1, dtype, str(rng.choice(activations)))

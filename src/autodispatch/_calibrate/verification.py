@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, permutations
+from itertools import chain, islice, permutations
 from time import perf_counter
 
 import numpy as np
@@ -10,10 +10,12 @@ import numpy as np
 from autodispatch._calibrate import suite
 from autodispatch._calibrate.bench import Bench
 from autodispatch._calibrate.crossovers import prices
+from autodispatch._calibrate.functions import AnyScenario, FunctionScenario
 from autodispatch._calibrate.workload import with_steps
 from autodispatch._dispatch.cost.measurement import Scenario
 from autodispatch._dispatch.cost.model import CostModel
 from autodispatch._dispatch.environment import Environment
+from autodispatch._ir.counts import count_operations
 from autodispatch._routes.machine import Machine
 
 MOST_ROWS = 100_000
@@ -22,16 +24,18 @@ TARGETS = {"mean_regret": 1.03, "worst_regret": 1.5, "median_error": 0.15}
 UNCALIBRATED_TARGETS = {"mean_regret": 1.25}
 #: Some tens of milliseconds on a CPU, by which time the winner has stopped changing.
 _MOST_MULTIPLY_ADDS, _MOST_ACTIVATIONS = 1e9, 1e7
+_SUMS_PER_ACTIVATION = 4
 #: Several, since compiling a chain takes longer than timing it.
 _SIZES_PER_CHAIN, _ENSEMBLES_PER_CHAIN = 7, 2
 _REPEAT_PASSES = 2.5
+_CHAINS_PER_FUNCTION = 3
 
 
 @dataclass(frozen=True)
 class Outcome:
     """Seconds on each route. `predicted` has only the routes that the dispatcher would consider."""
 
-    case: Scenario
+    case: AnyScenario
     measured: dict[str, float]
     predicted: dict[str, float]
 
@@ -44,12 +48,12 @@ class Outcome:
         return self.measured.get(route, self.measured["numpy"]) / min(self.measured.values())
 
 
-def outcome(case: Scenario, measured: dict[str, float], environment: Environment) -> Outcome:
+def outcome(case: AnyScenario, measured: dict[str, float], environment: Environment) -> Outcome:
     quoted = prices(case, environment)
     return Outcome(case, measured, {route: quoted[route] for route in quoted if route in measured})
 
 
-def _sizes(case: Scenario, rng: np.random.Generator) -> Iterator[Scenario]:
+def _sizes(case: Scenario, rng: np.random.Generator) -> Iterator[AnyScenario]:
     for index in range(_SIZES_PER_CHAIN + _ENSEMBLES_PER_CHAIN):
         if one := case if index < _SIZES_PER_CHAIN else suite.ensemble_of(case, rng):
             passes = suite.multiply_adds(one) / one.structure.n_params
@@ -61,23 +65,51 @@ def _sizes(case: Scenario, rng: np.random.Generator) -> Iterator[Scenario]:
             yield one._replace(batch=suite.log_uniform(rng, 1, most))
 
 
+def _function_sizes(case: FunctionScenario, rng: np.random.Generator) -> Iterator[AnyScenario]:
+    body = count_operations(case.problem.task.program)[0]
+    quick = min(
+        _MOST_MULTIPLY_ADDS / max(1, suite.multiply_adds(case)),
+        _MOST_ACTIVATIONS / (body.moved + body.functions + body.arithmetic / _SUMS_PER_ACTIVATION),
+    )
+    most = max(1, int(min(MOST_ROWS, quick, suite.most_rows(case))))
+    for _ in range(_SIZES_PER_CHAIN):
+        yield case._replace(batch=suite.log_uniform(rng, 1, most))
+
+
+def _draws(rng: np.random.Generator, seen: Collection[Scenario]) -> Iterator[AnyScenario]:
+    """Chains of new widths, and functions. One comes second, so that a short run has one too."""
+    seen_widths = {case.widths for case in seen}
+    chains = (case for case in suite.verification_cases(rng) if case.widths not in seen_widths)
+    yield next(chains)
+    for function in suite.function_cases(rng):
+        yield function
+        yield from islice(chains, _CHAINS_PER_FUNCTION)
+
+
 def measure(
-    bench: Bench, deadline: float, own: Sequence[Scenario], seen: Collection[Scenario], seed: int
-) -> dict[Scenario, dict[str, float]]:
+    bench: Bench[AnyScenario],
+    deadline: float,
+    own: Sequence[Scenario],
+    seen: Collection[Scenario],
+    seed: int,
+) -> dict[AnyScenario, dict[str, float]]:
     """Time every route on `own`, and on draws until the deadline, leaving out what was `seen`."""
     rng, began = np.random.default_rng(seed), perf_counter()
-    seen_widths = {case.widths for case in seen}
-    draws = (case for case in suite.verification_cases(rng) if case.widths not in seen_widths)
-    for n_done, drawn in enumerate(chain(own, draws)):
+    for n_done, drawn in enumerate(chain(own, _draws(rng, seen))):
         needed = (perf_counter() - began) / max(1, n_done) + _REPEAT_PASSES * bench.pass_seconds
         if n_done >= len(own) and bench.trials and perf_counter() + needed > deadline:
             break
-        cases = [case for case in dict.fromkeys(_sizes(with_steps(drawn), rng)) if case not in seen]
+        sizes = (
+            _sizes(with_steps(drawn), rng)
+            if isinstance(drawn, Scenario)
+            else _function_sizes(drawn, rng)
+        )
+        cases = [case for case in dict.fromkeys(sizes) if case not in seen]
         for route in bench.routes:
             for case in cases:
                 bench.time(case, route)
     bench.repeat(deadline)
-    measured: dict[Scenario, dict[str, float]] = {}
+    measured: dict[AnyScenario, dict[str, float]] = {}
     for (case, route), seconds in bench.results().items():
         measured.setdefault(case, {})[route] = seconds
     # Routes that were timed while the machine ran at different speeds cannot be compared.

@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from autodispatch._calibrate.functions import AnyScenario, FunctionScenario
 from autodispatch._dispatch.cost.measurement import Scenario
 from autodispatch._dispatch.settings import untraced
 from autodispatch._models.ensemble.ensemble import Ensemble
@@ -53,8 +54,22 @@ def with_steps(case: Scenario) -> Scenario:
     return case._replace(steps=steps)
 
 
-def public_call(case: Scenario, place: Place) -> Callable[[], object]:
+def _function_call(case: FunctionScenario, place: Place) -> Callable[[], object]:
+    function, x = case.function.copy(), _rows(case.batch, case.widths[0], case.dtype, place)
+    if case.op in ("forward", "jacobian"):
+        return partial(function if case.op == "forward" else function.jacobian, x)
+    if case.op == "vjp":
+        return partial(function.vjp, x, _rows(case.batch, 1, case.dtype, place)[:, 0])
+    mean = function.mean(x)
+    if case.op == "step":
+        return partial(mean.step, Adam(1e-6), function)
+    return partial(mean.value_and_grad, function)
+
+
+def public_call(case: AnyScenario, place: Place) -> Callable[[], object]:
     """With its data at `place`."""
+    if isinstance(case, FunctionScenario):
+        return _function_call(case, place)
     if case.op == "ode":
         return _solve(case, place)
     chain = _chain(case.widths, case.activation, case.dtype)

@@ -13,6 +13,7 @@ from typer import Argument, Option
 import autodispatch
 from autodispatch._calibrate import calibration, plots, suite, verification
 from autodispatch._calibrate.bench import Bench
+from autodispatch._calibrate.functions import AnyScenario
 from autodispatch._calibrate.progress import clock_bar
 from autodispatch._cli import health, reports
 from autodispatch._cli.output import plain_messages
@@ -170,7 +171,7 @@ def verify(
         in_use = given or installed_profile(device.describe())
         seen = set() if in_use is None else {each._case for each in in_use.measurements}
         with clock_bar("Verifying", budget, None) as tick:
-            bench = Bench(routes(), here.machine, in_place=False, tick=tick)
+            bench = Bench[AnyScenario](routes(), here.machine, in_place=False, tick=tick)
             measured = verification.measure(bench, deadline, own, seen, seed)
         outcomes = [verification.outcome(*each, here) for each in measured.items()]
         reports.verify(outcomes, bench, in_use).deliver(as_json)

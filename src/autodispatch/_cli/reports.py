@@ -11,6 +11,7 @@ from rich.table import Table
 from autodispatch._calibrate import comparison, verification
 from autodispatch._calibrate.bench import USUAL_PACE, Bench, complaint
 from autodispatch._calibrate.crossovers import crossovers
+from autodispatch._calibrate.functions import AnyScenario, FunctionScenario
 from autodispatch._calibrate.verification import Outcome
 from autodispatch._cli.output import Report, table
 from autodispatch._dispatch.cost.measurement import Scenario
@@ -93,7 +94,18 @@ def explain(decision: Decision) -> Report:
     return Report(asdict(decision), [str(decision)])
 
 
-def verify(outcomes: Sequence[Outcome], bench: Bench, profile: Profile | None) -> Report:
+def _of_functions(count: int, scores: dict[str, float] | None) -> list[str]:
+    if scores is None:
+        return []
+    return [
+        f"Of the {count} that are functions: mean regret {scores['mean_regret']:.3f}, "
+        f"median error {scores['median_error']:.1%}."
+    ]
+
+
+def verify(
+    outcomes: Sequence[Outcome], bench: Bench[AnyScenario], profile: Profile | None
+) -> Report:
     calibrated, conditions = profile is not None, bench.conditions()
     targets = verification.TARGETS if calibrated else verification.UNCALIBRATED_TARGETS
     scores, rivals = verification.scores(outcomes), verification.rivals(outcomes)
@@ -101,10 +113,13 @@ def verify(outcomes: Sequence[Outcome], bench: Bench, profile: Profile | None) -
         rivals = {"built-in estimates": verification.uncalibrated(outcomes, bench.machine)} | rivals
     missed = [name for name, most in targets.items() if scores[name] > most]
     worst = max(outcomes, key=lambda each: each.regret(each.chosen))
+    functions = [each for each in outcomes if isinstance(each.case, FunctionScenario)]
+    of_functions = verification.scores(functions) if functions else None
     data: dict[str, Any] = {
         "passed": not missed,
         "calibrated": calibrated,
         **scores,
+        "functions": of_functions,
         "targets": targets,
         "policies": rivals,
         "conditions": conditions._asdict(),
@@ -129,6 +144,7 @@ def verify(outcomes: Sequence[Outcome], bench: Bench, profile: Profile | None) -
             ],
         ),
         f"Prediction error: median {scores['median_error']:.1%}, p90 {scores['p90_error']:.1%}.",
+        *_of_functions(len(functions), of_functions),
         f"Worst choice: {worst.chosen} for {worst.case}.",
         *_caution(conditions, "these timings"),
         *([] if profile is None else _pace(profile.conditions, conditions)),

@@ -6,7 +6,6 @@ from typing import Any
 from autodispatch._dispatch.decision import Decision
 from autodispatch._dispatch.explanation import decide, working_routes
 from autodispatch._dispatch.profile.document import Profile
-from autodispatch._ir.counts import layers_of
 from autodispatch._ir.problem import Problem
 from autodispatch._models.function.function import Function
 from autodispatch._models.inputs import checks
@@ -15,7 +14,6 @@ from autodispatch._models.parts.body import body_of
 from autodispatch._models.parts.model import Model, trainee_of
 from autodispatch._models.parts.net import net_of
 from autodispatch._programs.catalogue import OPS, function_task, standard_problem
-from autodispatch._programs.structure import Structure
 from autodispatch._routes.protocol import Device
 
 
@@ -24,17 +22,8 @@ def routes() -> list[str]:
     return working_routes()
 
 
-def structure_like(model: Any, taker: str) -> Structure:
-    """That of a model's chain. For a function, the nearest `mlp`'s."""
-    if isinstance(model, Function):
-        program = function_task("forward", body_of(model).graph).program
-        layers = layers_of(program) or [(1, 1)]
-        return Structure.mlp([layers[0][0], *(n_out for _, n_out in layers)], "relu", program.dtype)
-    return net_of(_weighted(model, taker)).structure
-
-
-def _weighted(model: Any, taker: str) -> Model:
-    """The model itself, or a NeuralODE's chain."""
+def weighted(model: Any, taker: str) -> Model:
+    """The model itself, or a NeuralODE's chain or function."""
     found = model.net if hasattr(type(model), "_problem") else model
     if not isinstance(found, Network | Function):
         raise TypeError(
@@ -57,7 +46,7 @@ def explain(
     with the weights already in place. A NeuralODE's "forward" is its solve, which is "ode".
     A function's "grad" and "step" are those of its `mean`, by all the parts that it reaches.
     """
-    network = _weighted(model, "explain")
+    network = weighted(model, "explain")
     checks.one_of(data_on, "data_on", ("cpu", "gpu"))
     rows, op = checks.whole(batch, "batch", 0), checks.one_of(op, "op", OPS)
     if isinstance(profile, str | os.PathLike):

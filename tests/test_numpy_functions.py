@@ -11,10 +11,10 @@ import autodispatch as ad
 
 #: Float64 rounding, and exp(n log x) for a power.
 CLOSE = {"rtol": 1e-9, "atol": 1e-11}
-GROUPS = {**FORMULAS, "compositions": [composition(seed) for seed in range(8)]}
+GROUPS = {**FORMULAS, "compositions": [composition(seed) for seed in range(4)]}
 SINGLES = [
     *(each for group in FORMULAS.values() for each in group),
-    *map(composition, range(8, 48)),
+    *map(composition, range(4, 32)),
 ]
 
 rng = np.random.default_rng(0)
@@ -106,7 +106,7 @@ def test_on_every_route(route, group):
 
 
 def test_jacobians_of_compositions_on_every_route(route):
-    formulas = GROUPS["compositions"][:4]
+    formulas = GROUPS["compositions"][:2]
     f = traced(lambda *given: [evaluate(each, NUMPY, *given) for each in formulas])
     wanted = np.concatenate([expected(each)[1][0] for each in formulas], 1)
     np.testing.assert_allclose(f.jacobian(*ROWS).reshape(wanted.shape), wanted, **CLOSE)

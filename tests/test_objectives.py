@@ -167,6 +167,12 @@ def test_patience_restores_the_best_of_every_part():
     close(f.params, [path[4], -path[4]])
 
 
+def test_validation_that_cannot_change_is_doubted():
+    m = Mixture()
+    with pytest.warns(UserWarning, match="uses none of the parts"):
+        m.loss.mean(*A).fit(m.net, epochs=1, validation=m.prior.mean())
+
+
 def test_lbfgs_finds_the_least_squares_line():
     w, (x, t, _) = ad.Parameter(np.zeros(3), "float64"), A
     ad.function(x=3, t=())(lambda x, t: (x @ w - t) ** 2).mean(x, t).fit(optimizer=ad.LBFGS())

@@ -197,7 +197,8 @@ class Function(Bodied, SingleLearner):
                 f"mean needs one number for each row, but {self.__name__} gives shapes "
                 f"{[result.shape for result in results]}; return one number, as with np.sum"
             )
-        return terms_of((self._body,), [names_of(self)], self._dropping and self._dropping._terms)
+        training = None if self._dropping is None else self._dropping._terms
+        return terms_of((self._body,), [names_of(self)], training)
 
     def mean(self, /, *arguments: Any, rows: int | None = None, **named: Any) -> Objective:
         """The mean of its result over the rows, to evaluate, differentiate or minimise."""

@@ -8,6 +8,8 @@ import numpy as np
 
 from autodispatch._models.function.terms import Selection, Terms
 from autodispatch._models.inputs import checks
+from autodispatch._models.inputs.caution import warn
+from autodispatch._models.parts.body import drawing
 from autodispatch._models.parts.model import Model
 from autodispatch._models.train.epochs import Data, Epochs
 from autodispatch._models.train.monitor import Callback, History, Monitor
@@ -78,12 +80,13 @@ class Objective:
     def value(self, wrt: Any = None, *, penalty: Penalty | None = None) -> Any:
         """`wrt` matters only to a penalty."""
         chosen = self._terms.select(wrt, "value" if penalty is None else "step")
-        return chosen.source.value.call(*self._arguments(chosen, penalty))
+        return drawing(chosen.streams, chosen.source.value.call, *self._arguments(chosen, penalty))
 
     def value_and_grad(self, wrt: Any = None, *, penalty: Penalty | None = None) -> tuple[Any, Any]:
         """The gradient has the layout of `wrt`'s params. For a list, it is a tuple of those."""
         chosen = self._terms.select(wrt, "gradient")
-        value, gradient = chosen.source.gradient.call(*self._arguments(chosen, penalty))
+        arguments = self._arguments(chosen, penalty)
+        value, gradient = drawing(chosen.streams, chosen.source.gradient.call, *arguments)
         if isinstance(wrt, list | tuple):
             return value, tuple(chosen.split(gradient))
         return value, gradient.reshape(chosen.shapes[0])
@@ -91,7 +94,8 @@ class Objective:
     def step(self, optimizer: Optimizer, wrt: Any = None, *, penalty: Penalty | None = None) -> Any:
         """One fused update, of all of `wrt` or none of it. Returns the value before it."""
         chosen = self._terms.select(wrt, "step")
-        return chosen.source.step(chosen.trainee, optimizer, *self._arguments(chosen, penalty))
+        arguments = self._arguments(chosen, penalty)
+        return drawing(chosen.streams, chosen.source.step, chosen.trainee, optimizer, *arguments)
 
     def _for_fit(self, chosen: Selection, penalty: Penalty | None) -> Data:
         arguments = chosen.source.convert(*self._arguments(chosen, penalty, n_calls=0))
@@ -122,8 +126,12 @@ class Objective:
         chosen = self._terms.select(wrt, "step")
         data, validate = self._for_fit(chosen, penalty).check(), None
         if validation is not None:
-            validate = validation._for_fit(
-                validation._terms.select(None, "value"), None
-            ).validator()
+            judged = validation._terms.select(None, "value")
+            validate = validation._for_fit(judged, None).validator()
+            if set(judged.parts).isdisjoint(chosen.trainee.parts):
+                warn(
+                    f"validation uses none of the parts that are trained, "
+                    f"{list(chosen.trainee.parts)}, so it will not change; write it with those"
+                )
         monitor = Monitor(chosen.trainee, epochs, callback, progress, validate, patience)
         return Epochs(monitor, data, batch_size, shuffle, seed).run(optimizer)

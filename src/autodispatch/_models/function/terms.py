@@ -14,7 +14,7 @@ from autodispatch._graph.graph import Footprint, Graph, Result, Shape
 from autodispatch._graph.node import REAL, cast
 from autodispatch._models.function.arguments import Arguments, check_rows
 from autodispatch._models.inputs import checks
-from autodispatch._models.parts.body import Body, Echo
+from autodispatch._models.parts.body import Body, Echo, Stream
 from autodispatch._models.parts.model import Model, trainee_of
 from autodispatch._models.parts.part import Part
 from autodispatch._models.parts.trainee import Trainee
@@ -105,6 +105,7 @@ class Selection(NamedTuple):
     trainee: Trainee
     parts: tuple[Part, ...]
     shapes: list[Shape]
+    streams: Sequence[Stream]
     #: The objects that were named, so that their ids stay theirs.
     named: tuple[Any, ...]
 
@@ -203,7 +204,7 @@ class Terms:
             trainee_of(each).params_shape if each is not None else reached[0].params_shape
             for each in (named if purpose == "gradient" else ())
         ]
-        return Selection(source, Trainee(trained), parts, shapes, named)
+        return Selection(source, Trainee(trained), parts, shapes, self.streams, named)
 
     def _parts_of(self, named: Any, purpose: str) -> list[Part]:
         """A function may have parts that are not reached. They are in its gradient, as zeros."""

@@ -1,7 +1,12 @@
 """`ad.scan` against the same loops unrolled in PyTorch, in float64."""
 
+import os
 import pickle
+import signal
+import threading
+from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,11 +14,18 @@ import torch
 from in_torch import hessians, through
 
 import autodispatch as ad
+from autodispatch._dispatch import environment
 from autodispatch._graph.scan import checkpoints
+from autodispatch._ir.problem import Problem
+from autodispatch._models.parts.body import body_of
+from autodispatch._programs.tasks import Forward, Vjp
+from autodispatch._routes.cpu.plan.geometry import Form
+from autodispatch._routes.cpu.plan.schedule import schedule
+from autodispatch._routes.cpu.runtime.native import Runtime
 
 #: Float64 rounding, through a few steps.
 CLOSE = {"rtol": 1e-9, "atol": 1e-11}
-NET = ad.mlp([5, 9, 3], "tanh", dtype="float64", seed=0)
+NET = ad.mlp([5, 24, 3], "tanh", dtype="float64", seed=0)
 RATES = ad.Parameter(np.linspace(0.2, 0.9, 7), dtype="float64")
 OURS = SimpleNamespace(
     scan=ad.scan,
@@ -162,7 +174,7 @@ def test_a_scan_equals_its_unrolled_loop(route, length, n_rows):
 @pytest.mark.parametrize("length", [6, 7, 23])
 def test_checkpoints_change_no_derivative(monkeypatch, length):
     """With so short a tape these have two levels, a remainder, and then three levels."""
-    monkeypatch.setattr(checkpoints, "_MOST_TAPED", 0)
+    monkeypatch.setattr(checkpoints, "MOST_TAPED", 0)
     monkeypatch.setattr(checkpoints, "_ALWAYS_TAPED", 3)
     cases = (rollout, capturing, nested, there_and_back, *[swapping] * (length == 6))
     with ad.use("numpy"):
@@ -171,11 +183,11 @@ def test_checkpoints_change_no_derivative(monkeypatch, length):
 
 def test_a_long_sequence_is_read_and_written_by_steps(route):
     """Its tape needs checkpoints too, and its length is prime."""
-    length, decay = 1009, ad.Parameter(np.linspace(0.5, 0.9, 9), dtype="float64")
+    length, decay = 1009, ad.Parameter(np.linspace(0.5, 0.9, 17), dtype="float64")
 
     @ad.function(xs=(length, 1))
     def smoothed(xs):
-        return ad.scan(lambda s, x: (decay * s + x, s.sum()), np.zeros(9), xs)[1]
+        return ad.scan(lambda s, x: (decay * s + x, s.sum()), np.zeros(17), xs)[1]
 
     xs, cotangent, lags = normal(3, length, 1), normal(3, length), np.arange(length)[:, None]
     gaps = np.subtract.outer(np.arange(length), np.arange(length)) - 1
@@ -207,7 +219,7 @@ def test_jacobians_and_hessians():
 @pytest.mark.parametrize("by", [0, 1], ids=["forward mode", "reverse mode"])
 @pytest.mark.parametrize("length", [2, 5], ids=["taped", "with checkpoints"])
 def test_a_derivative_through_a_scan_can_be_trained(monkeypatch, by, length):
-    monkeypatch.setattr(checkpoints, "_MOST_TAPED", 0)
+    monkeypatch.setattr(checkpoints, "MOST_TAPED", 0)
     monkeypatch.setattr(checkpoints, "_ALWAYS_TAPED", 3)
 
     @ad.function(start=3, xs=(length, 2))
@@ -320,6 +332,8 @@ def swinging(length):
 def test_the_graph_shows_the_body_once_and_the_price_follows_the_length():
     short, long = swinging(1000), swinging(100_000)
     assert str(long) == str(short).replace("1000 steps", "100000 steps") != str(short)
+    seconds = [ad.explain(f, 1000).predicted["numba"] for f in (short, long)]
+    assert 90 < seconds[1] / seconds[0] < 110
 
 
 @pytest.mark.parametrize(
@@ -375,3 +389,87 @@ def test_on_arrays_a_body_that_works_in_place_changes_nothing_of_the_callers():
     start, xs = np.zeros(2), np.ones((3, 2))
     assert ad.scan(step, start, xs)[1][:, 0].tolist() == [1, 2, 3]
     assert not start.any() and (xs == 1).all()
+
+
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+def test_a_cell_in_a_scan_trains_as_pytorchs_recurrent_layer(route, kind):
+    """It is wide enough for its products to be kept on the tape."""
+    cell, layer = getattr(ad, kind)(2, 25, "float64", 0), getattr(torch.nn, kind)(2, 25).double()
+    tensors = layer.weight_ih_l0, layer.bias_ih_l0, layer.weight_hh_l0, layer.bias_hh_l0
+    for tensor, array in zip(tensors, (a for pair in cell.weights for a in pair), strict=True):
+        tensor.data.copy_(torch.tensor(array.T))
+
+    @ad.function(series=(6, 2))
+    def loss(series):
+        def step(state, x):
+            state = cell(x, state)
+            return state, (state if kind == "GRU" else state[0])
+
+        start = np.zeros(25) if kind == "GRU" else (np.zeros(25), np.zeros(25))
+        return np.sum((ad.scan(step, start, series)[1] - series[:, :1]) ** 2)
+
+    series, optimizer = normal(21, 6, 2), torch.optim.SGD(tensors, 0.01)
+    loss.mean(series).fit(optimizer=ad.SGD(0.01), epochs=2)
+    by_step = torch.tensor(series).transpose(0, 1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        (layer(by_step)[0] - by_step[..., :1]).square().sum((0, 2)).mean().backward()
+        optimizer.step()
+    np.testing.assert_allclose(
+        cell.params, torch.cat([t.data.t().ravel() for t in tensors]), **CLOSE
+    )
+
+
+def test_dropout_has_a_new_mask_in_each_step():
+    net = ad.Chain(ad.Dense(1, 64), ad.Dropout(0.5), seed=0)
+    masks = ad.function(x=1)(lambda x: ad.scan(lambda c, _: (c, net(c, train=True)), x, 5)[1] != 0)
+    with ad.use("numpy"):
+        assert len(np.unique(masks(np.ones(1)), axis=0)) == 5
+
+
+def test_the_gradient_of_100000_steps_is_right_and_stays_within_the_workspace():
+    swing, angles = swinging(100_000), np.linspace(1, 2, 40)
+    with ad.use("numba"):
+        _, (gradient,) = swing.mean(angles).value_and_grad()
+
+    def end(stiffness):
+        step = np.array([[1 - 1e-8 * stiffness, 1e-4], [-1e-4 * stiffness, 1]])
+        return 1.5 * np.linalg.matrix_power(step, 100_000)[0, 0]
+
+    np.testing.assert_allclose(gradient, end(1 + 1e-20j).imag * 1e20, rtol=1e-8)
+
+    @ad.function(xs=(100_000, 1))
+    def held_whole(xs):
+        return np.sum(ad.scan(lambda s, x: (np.tanh(s * x), s), np.ones(2), xs)[1] ** 2)
+
+    machine = replace(environment.current().machine, workspace_bytes=8 << 20)
+    for f in (swing, held_whole):
+        problem = Problem(Vjp(body_of(f).graph, dparams=False), rows=10_000)
+        assert schedule(problem, machine, threads=2).workspace_bytes <= machine.workspace_bytes
+
+
+def test_ctrl_c_stops_a_long_gradient():
+    """Left alone it would take many hours, in a single block of rows."""
+
+    @ad.function(x=())
+    def endless(x):
+        def outer(x, _):
+            return ad.scan(lambda x, _: (np.sin(x), None), x, 100_000)[0], None
+
+        return ad.scan(outer, x, 10**7)[0]
+
+    def interrupt(*arguments):
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        return run(*arguments)
+
+    run = Runtime._run_interruptibly
+    with ad.use("numba"), patch.object(Runtime, "_run_interruptibly", interrupt):
+        with pytest.raises(KeyboardInterrupt):
+            endless.jacobian(1.0)
+
+
+def test_physics_on_single_numbers_runs_across_the_lanes():
+    machine = environment.current().machine
+    for n_rows in (machine.vectors.n_bytes // 8, 50, 1000):
+        problem = Problem(Forward(body_of(swinging(30)).graph), n_rows)
+        assert schedule(problem, machine, threads=1).geometry.body.form is Form.ACROSS_ROWS

@@ -6,7 +6,7 @@ pass over the graph around it sees inside. A loop has no value itself: its `RESU
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -29,6 +29,15 @@ _DEEPEST = 16
 
 def variable(name: object, width: int, dtype: str) -> Node:
     return intern("variable", (), (name,), dtype, width)
+
+
+def with_variables(roots: Sequence[Node], variables: Mapping[Node, Node]) -> list[Node]:
+    """The roots with variables in place of some nodes. That leaves nothing new to simplify."""
+    new = dict(variables)
+    for node in ancestry(roots, skip=variables.__contains__):
+        args = tuple(new[arg] for arg in node.args)
+        new[node] = intern(node.op, args, node.attrs, node.dtype, node.width)
+    return [new[root] for root in roots]
 
 
 class Body(NamedTuple):
@@ -116,10 +125,6 @@ class Scan:
         bound = self.carries | {item: whole for item, (whole, _) in spans.items()}
         bound |= {each: value for each, value in self.shared.items() if each in nodes}
         new = {each: variable(i, each.width, each.dtype) for i, each in enumerate(bound)}
-        for node in nodes:
-            if node not in bound:
-                args = tuple(new[arg] for arg in node.args)
-                new[node] = intern(node.op, args, node.attrs, node.dtype, node.width)
         nested = [body_of(node) for node in nodes if node.op == "scan"]
         body = Body(
             self.length,
@@ -127,7 +132,7 @@ class Scan:
             len(self.carries),
             starts=tuple(start for _, start in spans.values()),
             variables=tuple(new[each] for each in bound),
-            results=tuple(new[each] for each in (*self.updates, *self.outputs)),
+            results=tuple(with_variables([*self.updates, *self.outputs], new)),
             weights=tuple(node for node in nodes if node.op == "weights"),
             depth=1 + max((each.depth for each in nested), default=0),
             n_nodes=len(nodes) + sum(each.n_nodes for each in nested),

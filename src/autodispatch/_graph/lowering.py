@@ -12,8 +12,8 @@ from autodispatch._graph.layout import table_of
 from autodispatch._graph.linear import Sum
 from autodispatch._graph.node import LEAVES, REAL, Array, Node, ancestry, values_of
 from autodispatch._graph.rewriting import expand
-from autodispatch._graph.scan.checkpoints import is_taped, with_checkpoints
 from autodispatch._graph.scan.lowering import Loops
+from autodispatch._graph.scan.tapes import sharing_tapes
 from autodispatch._ir import expr
 from autodispatch._ir.builder import Builder
 from autodispatch._ir.expr import INDEX, Expr
@@ -37,11 +37,7 @@ class Lowering:
     ) -> None:
         self.p, self._leaf = p, leaf
         expanded: dict[Node, Node] = {}
-        sums = list(sums)
-        if is_taped([*values, *(each.delta for each in sums)]):
-            values = with_checkpoints(
-                values
-            )  # As its derivatives were, whose loops it then shares.
+        values, sums = sharing_tapes(values, list(sums))
         self._values = expand(values, expanded)
         ends = [
             Sum(target, source and expand([source], expanded)[0], *expand([delta], expanded))

@@ -22,8 +22,8 @@ from autodispatch._graph.node import (
 )
 from autodispatch._graph.pointwise import POINTWISE
 from autodispatch._graph.rewriting import build
-from autodispatch._graph.scan.checkpoints import with_checkpoints
 from autodispatch._graph.scan.derivatives import TangentLoop
+from autodispatch._graph.scan.tapes import with_tapes
 
 Tangent = Node | None
 
@@ -33,7 +33,7 @@ _LINEAR = frozenset({"negative", "cast", "broadcast", "section", "join", "sum"})
 
 def jvp(roots: Sequence[Node], seeds: Mapping[Node, Tangent]) -> list[Tangent]:
     """The roots' tangents, given those of some leaves, or of any other nodes."""
-    tangents, roots = dict(seeds), with_checkpoints(roots)
+    tangents, roots = dict(seeds), with_tapes(roots)
     loops: dict[Node, TangentLoop] = {}
     for node in ancestry(roots, skip=seeds.__contains__):
         given = [tangents.get(arg) for arg in node.args]

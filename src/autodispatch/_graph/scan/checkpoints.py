@@ -5,7 +5,6 @@ With L levels the tape of n steps holds L n^(1/L) carries, for L - 1 more forwar
 "Achieving logarithmic growth of temporal and spatial complexity...", 1992).
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import count
@@ -13,43 +12,23 @@ from math import ceil
 from operator import add
 
 from autodispatch._graph.layout import join, section
-from autodispatch._graph.loop import RESULTS, Scan, body_of, result_of, variable
-from autodispatch._graph.node import FLOATS, Node, ancestry, literal
-from autodispatch._graph.rewriting import build
+from autodispatch._graph.loop import Scan, body_of, result_of, variable
+from autodispatch._graph.node import FLOATS, Node, literal
 
-#: Numbers on one level's tape, for a row. A block of rows then has about 2.5 MB of it on the CPU,
-#: and one row's fits in a GPU's shared memory.
-_MOST_TAPED = 8192
+#: Numbers on one level's tape, for a row. A block of rows then has up to 5 MB of it on the CPU.
+#: In a smaller workspace, routes take fewer rows at once.
+MOST_TAPED = 16384
 #: So many steps are taped however wide the carry, or a wide one would be recomputed many times.
 _ALWAYS_TAPED = 100
-
-
-def is_taped(roots: Sequence[Node]) -> bool:
-    return any(node.op == "history" for node in ancestry(roots))
-
-
-def with_checkpoints(roots: Sequence[Node]) -> list[Node]:
-    """The same values, from loops that are all short enough to tape."""
-    nodes = ancestry(roots)
-    if not any(node.op == "scan" and _is_long(node) for node in nodes):
-        return list(roots)
-    new: dict[Node, Node] = {}
-    for node in nodes:
-        args = tuple(new[arg] for arg in node.args)
-        if node.op in RESULTS and _is_long(args[0]):
-            new[node] = _in_stages(node.op, args[0], *node.attrs)
-        else:
-            new[node] = node if args == node.args else build(node.op, args, node.attrs)
-    return with_checkpoints([new[root] for root in roots])
 
 
 def _most_steps(loop: Node) -> int:
     body = body_of(loop)
     width = sum(each.width for each in body.variables[: body.n_carries])
-    return max(_ALWAYS_TAPED, _MOST_TAPED // width) if width else body.length
+    return max(_ALWAYS_TAPED, MOST_TAPED // width) if width else body.length
 
 
-def _is_long(loop: Node) -> bool:
+def is_long(loop: Node) -> bool:
     return body_of(loop).length > _most_steps(loop)
 
 
@@ -61,7 +40,7 @@ def _inner_length(length: int, most: int) -> int:
     return min(exact, key=lambda n: max(n / even, even / n), default=even)
 
 
-def _in_stages(op: str, loop: Node, index: int) -> Node:
+def in_stages(op: str, loop: Node, index: int) -> Node:
     """A result, from a loop of loops and then a loop over the steps that are left."""
     scan = Scan.of(body_of(loop), loop.args)
     size = _inner_length(scan.length, _most_steps(loop))

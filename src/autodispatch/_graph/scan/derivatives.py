@@ -1,14 +1,15 @@
 """A loop's tangent is a linear loop along its history, and the transpose of that runs backwards.
 
-Only the carries are taped. Each step works the rest out again, while it is in the caches.
+Each step reads its carries and any costly outputs from the tape, and works the rest out again.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 
 from autodispatch._graph.layout import section
 from autodispatch._graph.linear import Pullback, Term, WeightTerm
-from autodispatch._graph.loop import OF_CARRIES, Scan, body_of, result_of, variable
+from autodispatch._graph.loop import OF_CARRIES, Scan, body_of, result_of, variable, with_variables
 from autodispatch._graph.node import Node, zeros
+from autodispatch._graph.scan.tapes import is_worth_keeping
 
 Jvp = Callable[[Sequence[Node], Mapping[Node, Node]], list[Node | None]]
 Transpose = Callable[[Sequence[tuple[Node, Term]], Mapping[Node, Node]], Pullback]
@@ -51,6 +52,12 @@ class TangentLoop:
             else:
                 scan.shared[seed] = outer[each]
         self._outputs = {i: scan.output(t) for i, t in enumerate(tangents[body.n_carries :]) if t}
+        kept = {each: i for i, each in enumerate(primal.outputs) if is_worth_keeping(each)}
+        items = {each: variable(("kept", i), each.width, each.dtype) for each, i in kept.items()}
+        scan.sequences |= {items[each]: result_of("stacked", loop, i) for each, i in kept.items()}
+        scan.updates, scan.outputs = (
+            with_variables(own, items) for own in (scan.updates, scan.outputs)
+        )
         self._loop = scan.close()
 
     def tangent_of(self, node: Node) -> Node | None:

@@ -53,6 +53,12 @@ def test_ppo_learns_to_swing_the_pendulum_up(run):
     assert figure("greedy return", run("pendulum_ppo.py", "--rounds", "25")) > -800
 
 
+def test_mppi_swings_the_pendulum_up_on_a_learned_model(run, tmp_path):
+    output = run("pendulum_mppi.py")
+    assert figure(" to", output) < 0.1 and figure("in the last second", output) > 0.95
+    assert (tmp_path / "pendulum_mppi.png").exists()
+
+
 def test_the_gaussian_ensemble_stops_early_and_finds_the_noise(run):
     output = run("gaussian_ensemble.py")
     assert figure("stopped after", output) < 1000 and figure("error in the noise", output) < 0.2

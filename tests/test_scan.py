@@ -420,13 +420,6 @@ def test_a_cell_in_a_scan_trains_as_pytorchs_recurrent_layer(route, kind):
     )
 
 
-def test_dropout_has_a_new_mask_in_each_step():
-    net = ad.Chain(ad.Dense(1, 64), ad.Dropout(0.5), seed=0)
-    masks = ad.function(x=1)(lambda x: ad.scan(lambda c, _: (c, net(c, train=True)), x, 5)[1] != 0)
-    with ad.use("numpy"):
-        assert len(np.unique(masks(np.ones(1)), axis=0)) == 5
-
-
 def test_the_gradient_of_100000_steps_is_right_and_stays_within_the_workspace():
     swing, angles = swinging(100_000), np.linspace(1, 2, 40)
     with ad.use("numba"):

@@ -41,6 +41,27 @@ def test_the_oracle_tests(file, name):
     assert_passes(["--shuffle", "1"], TESTS / file, "-m", "routed", "--routes", name)
 
 
+@pytest.mark.parametrize("name", ["cupy-fused", "cupy"])
+def test_loops(name):
+    """The rest of that file's kernels take too long to build."""
+    chosen = "-k", "7-300 or long_sequence"
+    assert_passes(["--shuffle", "1"], TESTS / "test_scan.py", *chosen, "--routes", name)
+
+
+def test_a_rollout_is_one_launch():
+    code = """
+import cupy, stand_in, autodispatch as ad
+net, x = ad.mlp([3, 8, 3]), cupy.ones((50, 3), "float32")
+rollout = ad.function(x=3)(lambda x: ad.scan(lambda x, _: (net(x), x), x, 30)[1])
+with ad.use("cupy-fused"):
+    rollout(x)
+    with stand_in.counting() as seen:
+        rollout(x)
+print(seen["launch"], seen["graph_launch"])
+"""
+    assert on_stand_in("-c", code).stdout == "1 0\n"
+
+
 def test_gpu_arrays_streams_and_threads():
     assert_passes([], CHECKS / "check_device.py")
 

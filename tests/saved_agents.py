@@ -83,9 +83,38 @@ def vocabulary():
     return {"everything": everything}
 
 
+def layered():
+    """Every kind of layer and cell, a frozen layer, and masks in an ensemble and a function."""
+
+    def chain(seed):
+        block = ad.LayerNorm(4, ad.ELU(0.5), 0.01), ad.Dropout(0.3), ad.Dense(4, 4, np.arctan)
+        rest = ad.Residual(*block), ad.Scale(2, [0, 1, 2, 3]), ad.Dense(4, 2), ad.Clip(None, 1.5)
+        return ad.Chain(ad.Dense(3, 4), *rest, seed=seed)
+
+    ensemble, gru, lstm = (
+        ad.Ensemble(map(chain, (0, 1))),
+        ad.GRU(3, 2, seed=0),
+        ad.LSTM(3, 2, seed=1),
+    )
+    ensemble.frozen = [0]
+
+    @ad.function(x=3, seed=0)
+    def size(x):
+        h, c = ensemble(x)
+        return np.sum(np.square(lstm(x, (gru(x, h), c))))
+
+    return {"ensemble": ensemble, "size": size, "optimizer": ad.AdamW(0.01)}
+
+
+def train_layered(agent):
+    agent["size"].mean(X).step(agent["optimizer"], wrt=agent["size"])
+    return [agent["size"](X), agent["ensemble"](X, train=True)]
+
+
 #: Each has a function that makes it, and one that uses it, perhaps to train, and gives arrays.
 AGENTS = {
     "actor-critic": (actor_critic, train_actor_critic),
+    "layered": (layered, train_layered),
     "vocabulary": (vocabulary, lambda agent: agent["everything"](X, ACTIONS)),
 }
 

@@ -73,6 +73,29 @@ def test_old_momentum_moves_nothing_and_a_thaw_resumes(route):
     assert (net.params != before).all()
 
 
+def test_a_matrix_from_an_earlier_fit_moves_nothing():
+    net, optimizer = small(), ad.BFGS()
+    net.fit(X, Y, optimizer=optimizer, epochs=5)
+    net.frozen, before = [1], net.params
+    net.fit(X, Y, optimizer=optimizer, epochs=5)
+    assert_only_the_rest_moved(net, before)
+
+
+def test_scans_and_odes_that_were_made_earlier_see_it():
+    net = small()
+    slope = ad.function(u=2, t=())(lambda u, t: net(np.hstack([u, t])))
+    rollout = ad.function(u=2)(lambda u: ad.scan(lambda u, _: (slope(u, 0), None), u, 3)[0])
+    ode = ad.NeuralODE(slope, solver="rk4", dt=0.1)
+    calls = (lambda: rollout.vjp(Y, Y)[1]), (lambda: ode.value_and_grad([0, 0.1, 0.2], Y[:3])[1])
+    thawed = [call() for call in calls]
+    net.frozen = [1]
+    for call, gradient in zip(calls, thawed, strict=True):
+        close(call(), np.where(MIDDLE, 0, gradient))
+    before = net.params
+    ode.fit([0, 0.1, 0.2], Y[:3], optimizer=ad.AdamW(), epochs=2, penalty=PENALTY)
+    assert_only_the_rest_moved(net, before)
+
+
 def test_a_chain_that_is_all_frozen_has_no_gradient(route):
     net = small()
     net.frozen, before = range(4), net.params

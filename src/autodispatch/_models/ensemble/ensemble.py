@@ -11,6 +11,7 @@ from autodispatch._models.ensemble import parallel
 from autodispatch._models.ensemble.doubts import doubt_clones
 from autodispatch._models.ensemble.memberwise import fit_in_turn, member_of
 from autodispatch._models.inputs import columns
+from autodispatch._models.nn.calls import modes_of
 from autodispatch._models.nn.chain import Chain
 from autodispatch._models.nn.network import Network
 from autodispatch._models.parts.body import Stream
@@ -137,13 +138,12 @@ class Ensemble(Network):
         per_member: bool = False,
     ) -> Array:
         """The loss of a member that has diverged is NaN."""
-        source, arguments = (
-            self._supervised,
-            self._arguments(bool(per_member), x, y, weight, loss, penalty),
-        )
+        batch: tuple[Any, ...] = bool(per_member), x, y, weight, loss, penalty
         if updater_of(optimizer).state is None:
-            doubt_clones(self._net, optimizer, arguments := source.convert(*arguments))
-        return source.step(self._trainee, optimizer, *arguments)
+            source, masks = self._training
+            batch = *batch[:4], source.traced_loss(loss, x, y), penalty
+            doubt_clones(self._net, optimizer, source.data(batch, (self._net,), masks).arguments)
+        return self._step(optimizer, *batch)
 
     def fit(
         self,
@@ -190,7 +190,7 @@ class Ensemble(Network):
                 patience=patience,
             )
             # Here, and so once and by the caller's own rows, though the fit may be cut up.
-            data = arguments.data(source, trainee)
+            data = arguments.data(trainee, *modes_of(self._net))
             source.doubt_targets(data[0].arguments)
             doubt_clones(self._net, optimizer, data[0].arguments)
             course = arguments.course(data, trainee, callback, progress)

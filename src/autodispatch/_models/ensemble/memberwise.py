@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 
 from autodispatch._errors import DivergenceError
-from autodispatch._models.nn.calls import calls_for
+from autodispatch._models.nn.calls import modes_of
 from autodispatch._models.nn.chain import Chain, chain_of
 from autodispatch._models.parts.model import trainee_of
-from autodispatch._models.parts.net import Net
+from autodispatch._models.parts.net import Net, net_of
 from autodispatch._models.parts.part import refuse_in_a_body
 from autodispatch._models.parts.trainee import Trainee
 from autodispatch._models.supervised.fitting import FitArguments
@@ -23,7 +23,8 @@ from autodispatch._routes.places import Array
 
 def member_of(net: Net, member: int) -> Chain:
     refuse_in_a_body("index an ensemble for a member's weights")
-    own = Net(net.structure, [net.blueprints[member]], net.resident.on(None)[member])
+    masks = net.masks and net.masks.forked(member)
+    own = Net(net.structure, [net.blueprints[member]], net.resident.on(None)[member], masks)
     own.columns = net.columns
     return chain_of(own)
 
@@ -73,10 +74,7 @@ def fit_in_turn(
         return options
 
     histories = [History(np.empty(0), np.empty(0), stopped="diverged")] * n_members
-    monitor, source = (
-        Monitor(whole, arguments.epochs, callback, progress),
-        calls_for(net.structure, ()),
-    )
+    monitor = Monitor(whole, arguments.epochs, callback, progress)
     with net.writer, monitor, traced_as_one_fit(), ExitStack() as at_any_end:
         at_any_end.callback(publish)
         for member in sorted(set(range(n_members)) - set(net.diverged)):
@@ -84,7 +82,8 @@ def fit_in_turn(
             trained[member] = member_of(net, member)
             own, trainee = arguments.of(member), trainee_of(trained[member])
             try:
-                course = own.course(own.data(source, trainee), trainee, partial(report, member))
+                data = own.data(trainee, *modes_of(net_of(trained[member])))
+                course = own.course(data, trainee, partial(report, member))
                 histories[member] = course.run(searcher_for(member, trainee))
             except DivergenceError:
                 net.diverged = tuple(sorted((*net.diverged, member)))

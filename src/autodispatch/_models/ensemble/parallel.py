@@ -12,7 +12,8 @@ import numpy as np
 from autodispatch._dispatch.residency import Resident
 from autodispatch._dispatch.settings import Record, current_settings, record, trace, untraced
 from autodispatch._models.ensemble.memberwise import fit_in_turn, joined
-from autodispatch._models.nn.calls import calls_for
+from autodispatch._models.nn.calls import modes_of
+from autodispatch._models.parts.body import Stream
 from autodispatch._models.parts.layers import Layers
 from autodispatch._models.parts.net import Net
 from autodispatch._models.parts.trainee import Trainee
@@ -34,12 +35,13 @@ class Share(NamedTuple):
     structure: Structure
     blueprints: tuple[Layers, ...]
     vectors: Array
+    masks: Stream | None
     diverged: tuple[int, ...]
     optimizer: Optimizer | Searcher
     first_step: int
 
     def net(self) -> Net:
-        net = Net(self.structure, self.blueprints, self.vectors)
+        net = Net(self.structure, self.blueprints, self.vectors, self.masks and self.masks.forked())
         net.diverged = self.diverged
         return net
 
@@ -100,8 +102,8 @@ def fit_shared(
 def _cut(net: Net, optimizer: Optimizer | Searcher, members: slice) -> Share:
     numbers = range(len(net.blueprints))[members]
     diverged = tuple(numbers.index(i) for i in net.diverged if i in numbers)
-    vectors = net.resident.on(None)[members]
-    share = Share(net.structure, net.blueprints[members], vectors, diverged, optimizer, 0)
+    vectors, masks = net.resident.on(None)[members], net.masks and net.masks.forked(members)
+    share = Share(net.structure, net.blueprints[members], vectors, masks, diverged, optimizer, 0)
     if isinstance(optimizer, LBFGS):
         return share
     whole = Trainee([net], apart=True)
@@ -125,8 +127,8 @@ def _fit_share(share: Share, arguments: FitArguments, choice: str | None) -> Out
         if isinstance(optimizer, Searcher):
             history = fit_in_turn(net, arguments, optimizer)
         else:
-            trainee, source = Trainee([net], apart=True), calls_for(net.structure, net.members)
-            course = arguments.course(arguments.data(source, trainee), trainee)
+            trainee = Trainee([net], apart=True)
+            course = arguments.course(arguments.data(trainee, *modes_of(net)), trainee)
             course.is_share, course.first_step = True, share.first_step
             history = course.run(optimizer)
     trained = {"vectors": net.resident.on(None), "diverged": net.diverged, "optimizer": optimizer}

@@ -93,9 +93,15 @@ class Objective:
 
     def step(self, optimizer: Optimizer, wrt: Any = None, *, penalty: Penalty | None = None) -> Any:
         """One fused update, of all of `wrt` or none of it. Returns the value before it."""
+        if self._terms.training is not None:
+            return self._in_training().step(optimizer, wrt, penalty=penalty)
         chosen = self._terms.select(wrt, "step")
         arguments = self._arguments(chosen, penalty)
         return drawing(chosen.streams, chosen.source.step, chosen.trainee, optimizer, *arguments)
+
+    def _in_training(self) -> "Objective":
+        """With any Dropout acting."""
+        return Objective(self._terms.training or self._terms, self._data, self._coefficients)
 
     def _for_fit(self, chosen: Selection, penalty: Penalty | None) -> Data:
         arguments = chosen.source.convert(*self._arguments(chosen, penalty, n_calls=0))
@@ -123,8 +129,9 @@ class Objective:
         """
         if not isinstance(validation, Objective | None):
             raise TypeError(f"validation is {validation!r:.60}; pass an objective, as f.mean(x, y)")
-        chosen = self._terms.select(wrt, "step")
-        data, validate = self._for_fit(chosen, penalty).check(), None
+        training = self._in_training()
+        chosen = training._terms.select(wrt, "step")
+        data, validate = training._for_fit(chosen, penalty).check(), None
         if validation is not None:
             judged = validation._terms.select(None, "value")
             validate = validation._for_fit(judged, None).validator()

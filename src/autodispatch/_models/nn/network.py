@@ -14,6 +14,7 @@ from autodispatch._graph.graph import Shape
 from autodispatch._models.inputs import checks
 from autodispatch._models.nn.calls import NetCalls, calls_for, modes_of
 from autodispatch._models.parts.blending import blend
+from autodispatch._models.parts.body import drawing
 from autodispatch._models.parts.modes import check_train
 from autodispatch._models.parts.net import Net
 from autodispatch._models.supervised.model import Learner, LossLike
@@ -91,7 +92,7 @@ class Network(Learner):
             return self._forward.trace(net, per_member, x, out, train)
         if train and net.masks is not None:
             forward = calls_for(net.structure, net.members, True).forward
-            y = forward.call(net, per_member, x, out, *net.masks.take())
+            y = drawing([net.masks], forward.call, net, per_member, x, out, *net.masks.take())
         else:
             y = self._forward.call(net, per_member, x, out)
         return y if out is None else out

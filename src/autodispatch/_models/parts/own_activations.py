@@ -21,8 +21,12 @@ def traced(function: Callable[[Any], Any], width: int) -> str | Formula:
         return function
     if isinstance(function, Bodied) and body_of(function).graph.arguments == (Port(()),):
         port = Port(())
-    with defining():
-        definition = define(function, [port], "")
+    try:
+        with defining():
+            definition = define(function, [port], "")
+    except (TypeError, AttributeError) as error:
+        error.add_note(f"The activation {name} is traced, so it must be written in NumPy.")
+        raise
     if definition.parts:
         raise TypeError(
             f"the activation {name} uses {definition.parts[0]!r}, which a chain cannot train; "

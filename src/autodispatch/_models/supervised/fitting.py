@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from autodispatch._models.inputs import checks
-from autodispatch._models.parts.body import Body, Stream
+from autodispatch._models.parts.body import Body
 from autodispatch._models.parts.trainee import Trainee
-from autodispatch._models.supervised.source import Supervised
+from autodispatch._models.supervised.source import Mode
 from autodispatch._models.train.epochs import Data, Epochs
 from autodispatch._models.train.monitor import Callback, Monitor
 from autodispatch._models.train.penalty import Penalty
@@ -51,22 +51,22 @@ class FitArguments:
         )
 
     def data(
-        self, source: Supervised, trainee: Trainee, stream: Stream | None = None
+        self, trainee: Trainee, in_training: Mode, in_validation: Mode
     ) -> tuple[Data, Data | None]:
         """For training and for validation, converted."""
 
-        def converted(examples: Examples, penalty: Penalty | None) -> Data:
+        def converted(mode: Mode, examples: Examples, penalty: Penalty | None) -> Data:
             batch = examples.per_member, *(*examples.arrays, None)[:3], self.loss, penalty
-            return source.data(batch, trainee.parts, stream)
+            return mode.source.data(batch, trainee.parts, mode.stream)
 
-        training = converted(self.training, self.penalty)
+        training = converted(in_training, self.training, self.penalty)
         if self.validation is None:
             return training, None
         arrays = self.validation.arrays
         if not isinstance(arrays, tuple | list) or len(arrays) not in (2, 3):
             raise TypeError("validation must be a pair (x, y), or (x, y, weight)")
         try:
-            return training, converted(self.validation, None)
+            return training, converted(in_validation, self.validation, None)
         except ValueError as error:
             raise ValueError(f"in validation, {error}") from None
 

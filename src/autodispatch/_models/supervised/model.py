@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from autodispatch._models.parts.body import Stream
+from autodispatch._models.parts.body import Stream, drawing
 from autodispatch._models.parts.model import Model
 from autodispatch._models.supervised.fitting import Examples, FitArguments
-from autodispatch._models.supervised.source import Supervised
+from autodispatch._models.supervised.source import Mode, Supervised
 from autodispatch._models.train.monitor import Callback, History
 from autodispatch._models.train.optimizers import Optimizer, without_state
 from autodispatch._models.train.penalty import Penalty
@@ -20,16 +20,27 @@ LossLike = str | Callable[[Any, Any], Any]
 
 
 class Learner(Model):
-    """A model with a loss against targets."""
+    """A model with a loss against targets. Steps and fits use its `_training` mode."""
 
     _supervised: Supervised
     _stream: Stream | None = None
+    _training: Mode
 
     def _arguments(self, *batch: Any) -> tuple[Any, ...]:
         """From (per_member, x, y, weight, loss, penalty)."""
         if type(batch[4]) is str and self._stream is None:
             return *batch, *self._trainee.parts
         return self._supervised.arguments(batch, self._trainee.parts, self._stream)
+
+    def _step(self, optimizer: Any, *batch: Any) -> Any:
+        (source, stream), trainee = self._training, self._trainee
+        if type(batch[4]) is str and stream is None:
+            return source.step(trainee, optimizer, *batch, *trainee.parts)
+        per_member, x, y, weight, loss, penalty = batch
+        traced = source.traced_loss(loss, x, y)
+        own, rest, stream = source.loss_arguments(traced, trainee.parts, stream)
+        arguments = per_member, x, y, weight, own, penalty, *rest
+        return drawing([stream] if stream else [], source.step, trainee, optimizer, *arguments)
 
     def _rehearse(
         self, op: str, x: Array, weight: Any, loss: Any, penalty: Any, optimizer: Any
@@ -45,11 +56,11 @@ class Learner(Model):
             if source.is_categorical(source.check_name(loss)) and np.ndim(weight) < 2:
                 targets.append(np.zeros(rows, int))
         for y in targets:
-            arguments = self._arguments(False, x, y, weight, loss, penalty)
+            batch = False, x, y, weight, loss, penalty
             if op == "step":
-                source.step(self._trainee, without_state(optimizer), *arguments)
+                self._step(without_state(optimizer), *batch)
             else:
-                (source.gradient if op == "grad" else source.value).call(*arguments)
+                (source.gradient if op == "grad" else source.value).call(*self._arguments(*batch))
 
 
 class SingleLearner(Learner):
@@ -99,8 +110,7 @@ class SingleLearner(Learner):
         penalty: Penalty | None = None,
     ) -> Any:
         """One fused update on this batch. Returns the loss before it."""
-        arguments = self._arguments(False, x, y, weight, loss, penalty)
-        return self._supervised.step(self._trainee, optimizer, *arguments)
+        return self._step(optimizer, False, x, y, weight, loss, penalty)
 
     def fit(
         self,
@@ -139,6 +149,6 @@ class SingleLearner(Learner):
                 seed=seed,
                 patience=patience,
             )
-            data = arguments.data(source, self._trainee, self._stream)
+            data = arguments.data(self._trainee, self._training, Mode(source, self._stream))
             source.doubt_targets(data[0].arguments)
             return arguments.course(data, self._trainee, callback, progress).run(optimizer)

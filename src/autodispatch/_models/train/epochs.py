@@ -179,7 +179,7 @@ class Epochs(Course):
         if self.data.streams:
             raise ValueError(
                 "a line search needs the same loss each time, but this one draws random numbers; "
-                "use Adam, or draw them beforehand and pass them as an argument"
+                "use Adam, leave out any Dropout, or draw beforehand and pass them as an argument"
             )
         trials = {id(part): part.copy() for part in self.trainee.parts}
         arguments = [trials.get(id(each), each) for each in self.data.arguments]

@@ -70,6 +70,24 @@ def test_the_error_bars_cover_the_held_out_rows(run):
     assert figure("R^2", output) > 0.35 and 0.9 <= figure("coverage", output) < 1
 
 
+def test_burgers_nears_the_cole_hopf_solution(run, tmp_path):
+    assert figure("error", run("burgers.py", "--iterations", "750")) < 0.01
+    assert (tmp_path / "burgers.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_viscosity_is_recovered(run, tmp_path):
+    output = run("viscosity.py", "--iterations", "1000")
+    assert figure("viscosity", output) == pytest.approx(0.01 / np.pi, rel=0.02)
+    assert (tmp_path / "viscosity.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_hamiltonian_network_keeps_its_energy(run, tmp_path):
+    output = run("pendulum.py")
+    assert figure("Hamiltonian error", output) < 0.025  # Half of the noise.
+    assert abs(figure("Hamiltonian drift", output)) < 0.2
+    assert (tmp_path / "pendulum.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_heat_runs_on_the_cpu_kernels(run, tmp_path):
     output = run("heat.py")
     assert figure("unexplained variance", output) < 0.01 and "route numba" in output

@@ -327,6 +327,8 @@ def test_what_is_refused(method):
         net.step(X, Y, method())
     with pytest.raises(ad.DivergenceError, match="at the start"):
         net.fit(X, 1e200 * Y, optimizer=method())
+    with pytest.raises(ValueError, match="no parameters to train"):
+        ad.function(x=3)(lambda x: x[:2]).fit(X, Y, optimizer=method())
     with pytest.raises(ValueError, match="tol"):
         method(tol=-1)
     assert_array_equal(net.params, chain().params)

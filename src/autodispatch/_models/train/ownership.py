@@ -6,6 +6,13 @@ from autodispatch._models.parts.part import Token
 from autodispatch._models.parts.trainee import Trainee
 
 
+def require_parts(trainee: Trainee) -> None:
+    if not trainee.parts:
+        raise ValueError(
+            "the function has no parameters to train; use a network or a Parameter in it"
+        )
+
+
 def require_own(serves: str, tokens: Sequence[Token], trainee: Trainee) -> None:
     """State whose `tokens` no part has claimed is for any with the signature that it `serves`."""
     if tokens != trainee.tokens and any(token.claimed for token in tokens):

@@ -11,6 +11,7 @@ from autodispatch._errors import DivergenceError, SolverError
 from autodispatch._models.train import bfgs, lbfgs
 from autodispatch._models.train.line_search import Point
 from autodispatch._models.train.monitor import Monitor
+from autodispatch._models.train.ownership import require_parts
 from autodispatch._routes.places import Array
 
 Searcher = lbfgs.LBFGS | bfgs.BFGS
@@ -49,6 +50,7 @@ def minimise(
         monitor.record(np.array([[iterate.loss]]))
         return not monitor.done and is_current(trainee.snapshot())
 
+    require_parts(trainee)
     if isinstance(options, bfgs.BFGS):
         bfgs.bind(options, trainee, len(start))
     while True:

@@ -11,6 +11,7 @@ from autodispatch._errors import DivergenceError
 from autodispatch._models.inputs import checks
 from autodispatch._models.inputs.caution import warn
 from autodispatch._models.parts.trainee import Trainee
+from autodispatch._models.train.ownership import require_own, require_parts
 from autodispatch._programs.rules import Rule
 from autodispatch._programs.training import DIVERGED, STATUS, STEPS
 from autodispatch._routes import places
@@ -76,26 +77,15 @@ class Updater:
     def state_for(self, trainee: Trainee) -> OptimizerState:
         """Fresh if there is none. Nothing changes until an update is committed."""
         if (state := self.state) is None:
-            if not trainee.parts:
-                raise ValueError(
-                    "the function has no parameters to train; use a network or a Parameter in it"
-                )
+            require_parts(trainee)
             if self._blank is None or self._blank.serves != trainee.signature:
                 moments = np.zeros(moments_shape(self.rule, trainee), trainee.dtype)
                 self._blank = OptimizerState.of(
                     trainee.signature, moments, np.zeros(trainee.n_slots)
                 )
             return self._blank
-        if state.tokens != trainee.tokens and any(token.claimed for token in state.tokens):
-            raise ValueError(
-                "this optimizer holds the state of another model; make a new one for each model, "
-                "or for each list of parts"
-            )
-        if state.serves != trainee.signature:
-            raise ValueError(
-                f"this optimizer holds state for {state.serves}, not {trainee.signature}; "
-                f"make a new one for this model"
-            )
+        if state.tokens != trainee.tokens or state.serves != trainee.signature:
+            require_own(state.serves, state.tokens, trainee)
         if not state.tokens and not state.fits(self.rule, trainee):
             raise ValueError("this optimizer's state is damaged; restore its file from a copy")
         return state

@@ -122,6 +122,8 @@ def test_preparing_explaining_and_failing_advance_nothing():
         lambda: f(X.T),
         lambda: f.jacobian(X.T),
         lambda: f.vjp(X, X),
+        lambda: f.loss(X, X),
+        lambda: f.step(X, X[:, 0], None),
         lambda: (f.mean(X) + f.mean(X.T)).value(),
         lambda: f.mean(X.T).value_and_grad(),
         lambda: f.mean(X).step(None),

@@ -98,8 +98,8 @@ class Ensemble(Network):
         penalty: Penalty | None = None,
         per_member: bool = False,
     ) -> Array:
-        arguments = self._arguments(bool(per_member), x, y, weight, loss, penalty)
-        return self._supervised.value.call(*arguments)
+        batch = bool(per_member), x, y, weight, loss, penalty
+        return self._evaluate(self._supervised.value, *batch)
 
     def value_and_grad(
         self,
@@ -111,8 +111,8 @@ class Ensemble(Network):
         penalty: Penalty | None = None,
         per_member: bool = False,
     ) -> tuple[Array, Array]:
-        arguments = self._arguments(bool(per_member), x, y, weight, loss, penalty)
-        return self._supervised.gradient.call(*arguments)  # type: ignore[no-any-return]
+        batch = bool(per_member), x, y, weight, loss, penalty
+        return self._evaluate(self._supervised.gradient, *batch)  # type: ignore[no-any-return]
 
     def vjp(
         self, x: Any, cotangent: Any, *, wrt: str = "both", per_member: bool = False

@@ -1,11 +1,13 @@
 """The calls that a chain and a function from one vector to one vector both have."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from autodispatch._models.parts.body import Stream, drawing
+from autodispatch._dispatch.compiled import Compiled
+from autodispatch._models.parts.body import Stream
 from autodispatch._models.parts.model import Model
 from autodispatch._models.supervised.fitting import Examples, FitArguments
 from autodispatch._models.supervised.source import Mode, Supervised
@@ -26,21 +28,17 @@ class Learner(Model):
     _stream: Stream | None = None
     _training: Mode
 
-    def _arguments(self, *batch: Any) -> tuple[Any, ...]:
+    def _evaluate(self, compiled: Compiled, *batch: Any) -> Any:
         """From (per_member, x, y, weight, loss, penalty)."""
         if type(batch[4]) is str and self._stream is None:
-            return *batch, *self._trainee.parts
-        return self._supervised.arguments(batch, self._trainee.parts, self._stream)
+            return compiled.call(*batch, *self._trainee.parts)
+        return self._supervised.once(compiled.call, batch, self._trainee.parts, self._stream)
 
     def _step(self, optimizer: Any, *batch: Any) -> Any:
         (source, stream), trainee = self._training, self._trainee
         if type(batch[4]) is str and stream is None:
             return source.step(trainee, optimizer, *batch, *trainee.parts)
-        per_member, x, y, weight, loss, penalty = batch
-        traced = source.traced_loss(loss, x, y)
-        own, rest, stream = source.loss_arguments(traced, trainee.parts, stream)
-        arguments = per_member, x, y, weight, own, penalty, *rest
-        return drawing([stream] if stream else [], source.step, trainee, optimizer, *arguments)
+        return source.once(partial(source.step, trainee, optimizer), batch, trainee.parts, stream)
 
     def _rehearse(
         self, op: str, x: Array, weight: Any, loss: Any, penalty: Any, optimizer: Any
@@ -60,7 +58,7 @@ class Learner(Model):
             if op == "step":
                 self._step(without_state(optimizer), *batch)
             else:
-                (source.gradient if op == "grad" else source.value).call(*self._arguments(*batch))
+                self._evaluate(source.gradient if op == "grad" else source.value, *batch)
 
 
 class SingleLearner(Learner):
@@ -76,7 +74,7 @@ class SingleLearner(Learner):
         penalty: Penalty | None = None,
     ) -> Any:
         """The value that `value_and_grad` gives, alone."""
-        return self._supervised.value.call(*self._arguments(False, x, y, weight, loss, penalty))
+        return self._evaluate(self._supervised.value, False, x, y, weight, loss, penalty)
 
     def value_and_grad(
         self,
@@ -95,9 +93,9 @@ class SingleLearner(Learner):
         """
         gradient, parts = self._supervised.gradient, self._trainee.parts
         if type(loss) is str and self._stream is None and len(parts) == 1:
-            # `_arguments`, spelt out: one more Python frame would show.
+            # `_evaluate`, spelt out: one more Python frame would show.
             return gradient.call(False, x, y, weight, loss, penalty, parts[0])  # type: ignore[no-any-return]
-        return gradient.call(*self._arguments(False, x, y, weight, loss, penalty))  # type: ignore[no-any-return]
+        return self._evaluate(gradient, False, x, y, weight, loss, penalty)  # type: ignore[no-any-return]
 
     def step(
         self,

@@ -1,5 +1,6 @@
 """The mean loss of a model from one vector to one vector, built in or the caller's own."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from autodispatch._graph.graph import Footprint, Graph, Port, Result, Shape
 from autodispatch._graph.node import REAL, gated, placeholder
 from autodispatch._graph.rewriting import inline
 from autodispatch._models.inputs import checks
-from autodispatch._models.parts.body import Bodied, Body, Stream, body_of
+from autodispatch._models.parts.body import Bodied, Body, Stream, body_of, drawing
 from autodispatch._models.parts.part import Part
 from autodispatch._models.parts.trainee import Trainee
 from autodispatch._models.supervised import targets
@@ -98,18 +99,23 @@ class Supervised(Source):
             )
         return own, parts if stream is None else (*parts, *stream.take(n_calls)), stream
 
-    def arguments(
-        self, batch: tuple[Any, ...], parts: tuple[Part, ...], stream: Stream | None = None
-    ) -> tuple[Any, ...]:
-        """For one call, from (per_member, x, y, weight, loss, penalty) as a caller gave them."""
+    def once(
+        self,
+        call: Callable[..., Any],
+        batch: tuple[Any, ...],
+        parts: tuple[Part, ...],
+        stream: Stream | None,
+    ) -> Any:
+        """Make one call, from (per_member, x, y, weight, loss, penalty) as a caller gave them."""
         per_member, x, y, weight, loss, penalty = batch
-        own, rest, _ = self.loss_arguments(self.traced_loss(loss, x, y), parts, stream)
-        return per_member, x, y, weight, own, penalty, *rest
+        own, rest, stream = self.loss_arguments(self.traced_loss(loss, x, y), parts, stream)
+        arguments = per_member, x, y, weight, own, penalty, *rest
+        return drawing([stream] if stream else [], call, *arguments)
 
     def data(
         self, batch: tuple[Any, ...], parts: tuple[Part, ...], stream: Stream | None = None
     ) -> Data:
-        """The same for a fit, whose loss has been traced."""
+        """Such a batch for a fit, whose loss has been traced."""
         *given, loss, penalty = batch
         own, rest, stream = self.loss_arguments(loss, parts, stream, n_calls=0)
         return Data(self, self.convert(*given, own, penalty, *rest), [stream] if stream else [])

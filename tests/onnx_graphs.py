@@ -82,6 +82,41 @@ def expected(model, feeds):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 
+def assert_function_matches(f, model, outputs=None, slack=1, **given):
+    """As `assert_matches`. A free length is 7, which tells where the batch is in each tensor."""
+    rng, weights = np.random.default_rng(1), {tensor.name for tensor in model.graph.initializer}
+    names = [each.name for each in model.graph.output]
+
+    def rows_first(array):
+        return np.moveaxis(array, array.shape.index(7), 0) if 7 in array.shape else array
+
+    for size in (0.1, 1, 4):
+        feeds = {
+            each.name: np.asarray(
+                size * rng.normal(size=[d.dim_value or 7 for d in each.type.tensor_type.shape.dim])
+            ).astype(onnx.helper.tensor_dtype_to_np_dtype(each.type.tensor_type.elem_type))
+            for each in model.graph.input
+            if each.name not in weights
+        } | given
+        if isinstance(f, ad.Chain):
+            arguments = [x.reshape(-1, len(f.weights[0][0])) for x in feeds.values()]
+        else:
+            ports = zip(f._calls.arguments.names, f._body.graph.arguments, strict=True)
+            arguments = [rows_first(feeds[name]).reshape(-1, *port.shape) for name, port in ports]
+            arguments = [x[0] if len(x) == 1 else x for x in arguments]
+        with ad.use("numpy"):
+            results = f(*arguments)
+        wanted = dict(zip(names, expected(model, feeds), strict=True))
+        results = results if isinstance(results, tuple) else (results,)
+        for y, name in zip(results, outputs or names, strict=True):
+            other = rows_first(wanted[name])
+            assert y.squeeze().shape == other.squeeze().shape
+            assert y.dtype == (f.dtype if other.dtype.kind == "f" else other.dtype)
+            is_finite = np.isfinite(other.ravel())
+            np.testing.assert_array_equal(np.isfinite(y.ravel()), is_finite)
+            assert_close(y.ravel()[is_finite], other.ravel()[is_finite], f.dtype, slack)
+
+
 def assert_matches(chain, model, output=0, slack=1):
     """On inputs of both signs and several sizes, with 6 for each free length."""
     rng = np.random.default_rng(1)

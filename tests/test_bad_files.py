@@ -13,6 +13,7 @@ import onnx
 import pytest
 import safetensors.numpy
 from onnx_graphs import around, assert_matches, build, convert
+from test_onnx_functions import FUNCTIONS, RECURRENT
 from test_onnx_import import CHAINS
 
 import autodispatch as ad
@@ -173,6 +174,9 @@ BOMBS = {
     "outer sum": around(LONG + "v = Add(t, u); h = Add(z, v)"),
     "outer product": around(LONG + "v = Gemm<transB = 1>(u, u); h = Add(z, v)"),
     "slow product": around("t = ConstantOfShape(#[4000, 4000]); v = MatMul(t, t); h = Add(z, v)"),
+    "many products": build("z = MatMul(x, W); y = ReduceMax(z, #[1])", "1,40000,4"),
+    "attention": build("t = Transpose<perm = [0, 2, 1]>(x); y = MatMul(x, t)", "1,9000,4"),
+    "one hot": around("t = OneHot(z, #i1000000000, a2); h = ReduceSum(t, #[2])"),
     "recursion": around("h = own.Again(z)", functions=recursive("q = own.Again(p)")),
 }
 
@@ -217,9 +221,12 @@ def test_external_data_is_read_only_from_beside_the_model(location, tmp_path):
     refused(ad.from_onnx, path, "only 'suspect.data' beside the model")
 
 
+MODELS = [*CHAINS.values(), *FUNCTIONS.values(), *RECURRENT.values()]
+
+
 def rewire(model, rng):
     """A change that leaves the file well-formed protobuf, so that it reaches the operators."""
-    donor = rng.choice(rng.choice(list(CHAINS.values())).graph.node)
+    donor = rng.choice(rng.choice(MODELS).graph.node)
     node, graph = rng.choice(model.graph.node), model.graph
     names = ["", "x", *(t.name for t in graph.initializer), *(n.output[0] for n in graph.node)]
     match rng.randrange(6):
@@ -241,8 +248,8 @@ def rewire(model, rng):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_mutated_onnx_file_is_refused_or_gives_a_chain(path):
-    rng, n_loaded, models = random.Random(0), 0, list(CHAINS.values()) * 15
+def test_a_mutated_onnx_file_is_refused_or_gives_a_model(path):
+    rng, n_loaded, models = random.Random(0), 0, MODELS * 15
     for original in models:
         content = original.SerializeToString()
         if rng.random() < 0.5:

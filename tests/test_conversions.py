@@ -9,8 +9,9 @@ import torch
 from onnx_graphs import assert_matches
 from oracle import assert_close
 from sklearn import neural_network, preprocessing
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.decomposition import PCA
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import PoissonRegressor, Ridge
 from sklearn.pipeline import make_pipeline
 from torch import nn
 
@@ -119,7 +120,7 @@ def test_from_torch_by_way_of_onnx(name, opset, tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: around(nn.Sequential(nn.LayerNorm(5))), r"module\.1\.0 \(LayerNorm\)"),
+        (lambda: around(nn.Sequential(nn.Mish())), r"module\.1\.0 \(Mish\).*example="),
         (lambda: around(Residual(nn.Linear(5, 5))), r"module\.1 \(Residual\).*forward"),
         (lambda: around(hooked()), r"module\.1 \(ReLU\).*hooks"),
         (lambda: around(doubling("_call_impl")), r"module\.1 \(Doubling\).*call"),
@@ -209,12 +210,42 @@ def test_scalers_become_one_scale(scalers):
     assert [type(layer) for layer in ad.from_sklearn(model).layers] == [ad.Scale, *[ad.Dense] * 3]
 
 
+@pytest.mark.parametrize(
+    "transformer",
+    [
+        None,
+        preprocessing.StandardScaler(),
+        make_pipeline(preprocessing.RobustScaler(), preprocessing.MinMaxScaler(clip=True)),
+    ],
+)
+@pytest.mark.parametrize("y", [X[:, 0], 100 * X[:, :2]], ids=["one", "two"])
+def test_scaled_targets_are_scaled_back(transformer, y):
+    inner = make_pipeline(preprocessing.MaxAbsScaler(), neural_network.MLPRegressor(**SMALL))
+    model = TransformedTargetRegressor(inner, transformer=transformer)
+    assert_predicts_alike(model.fit(X, y), X)
+    assert_predicts_alike(make_pipeline(preprocessing.StandardScaler(), model).fit(X, y), X)
+
+
+@pytest.mark.parametrize(
+    "regressor",
+    [
+        neural_network.MLPRegressor(loss="poisson", **SMALL),
+        autodispatch.sklearn.MLPRegressor(loss="poisson", **SMALL),
+        PoissonRegressor(),
+    ],
+)
+def test_poisson_regressors(regressor):
+    scaled = TransformedTargetRegressor(regressor, transformer=preprocessing.MaxAbsScaler())
+    for model in (regressor, scaled):
+        assert_predicts_alike(model.fit(X, abs(X[:, 0])), X)
+
+
 def test_from_sklearn_refuses():
     mlp = neural_network.MLPRegressor
     for model, message in [
         (make_pipeline(PCA(2), mlp(**SMALL)), r"step 'pca' \(PCA\)"),
         (make_pipeline(preprocessing.MinMaxScaler(clip=True), mlp(**SMALL)), "clip"),
-        (mlp(loss="poisson", **SMALL), "'exp'"),
+        (TransformedTargetRegressor(mlp(**SMALL), func=np.sqrt, inverse_func=np.square), "undone"),
         (Ridge(), r"\(Ridge\).*not an MLP"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,6 +1,5 @@
-"""from_onnx gives what ONNX Runtime gives, or names the node that a chain cannot be."""
+"""from_onnx gives what ONNX Runtime gives, or names the node that does not convert."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,7 @@ import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx_graphs import TENSORS, around, assert_matches, build, convert
+from onnx_graphs import TENSORS, around, assert_function_matches, assert_matches, build, convert
 
 import autodispatch as ad
 
@@ -200,6 +199,8 @@ CHAINS = {
     "hard sigmoid": around("h = HardSigmoid<alpha = 0.3>(z)"),
     "axis by remainder": build(DENSE + "k = Mod(#[-1], #[2]); y = ReduceSum(z, k)"),
     "relu6": around("h = Clip(z, #0, #6)"),
+    "distant clip": around("h = Clip(z, #-1e9, #1e9)"),
+    "bound as a relu": around("t = Min(z, #1); h = Sub(z, t)"),
     "clipped actions": build(DENSE + "y = Clip<min = -1.0, max = 1.0>(z)", opset=9),
     "softmax": build(DENSE + "y = Softmax(z)"),
     "softmax, old default axis": build(
@@ -234,44 +235,13 @@ def test_chains_match_onnx_runtime(name, tmp_path):
 
 #: The node at fault gives `bad`.
 OTHERS = {
-    "unknown operator": around("bad = Softsign(z); h = Relu(bad)"),
+    "unknown operator": around("bad = Det(z); h = Relu(bad)"),
     "foreign domain": around("bad = own.Relu(z); h = Relu(bad)"),
-    "skip connection": around(
-        "t = Relu(z); u = MatMul(t, S); v = Relu(u); bad = Add(v, t); h = Relu(bad)"
-    ),
-    "skip over an activation": around("t = Tanh(z); bad = Add(t, z); h = Relu(bad)"),
-    "gate": around("u = MatMul(z, S); t = Sigmoid(u); bad = Mul(z, t); h = Relu(bad)"),
-    "shifted gate": around("u = Add(z, #1e-3); t = Sigmoid(u); bad = Mul(z, t); h = Relu(bad)"),
-    "mish": around("u = Softplus(z); t = Tanh(u); bad = Mul(z, t); h = Relu(bad)"),
-    "tanh gelu": around('bad = Gelu<approximate = "tanh">(z); h = Relu(bad)', opset=20),
-    "cube": around("bad = Pow(z, #3); h = Relu(bad)"),
-    "erf alone": around("bad = Erf(z); h = Relu(bad)"),
-    "slope for each unit": around("bad = PRelu(z, b2); h = Relu(bad)"),
-    "jump": around("bad = Greater(z, #1); h = Where(bad, z, #0)"),
-    "step": around("bad = Greater(z, #0); h = Cast<to = 1>(bad)"),
-    "spike at zero": around(
-        "bad = Greater(z, #0); t = GreaterOrEqual(z, #0); u = Where(bad, #1, #0);"
-        "v = Where(t, #1, #0); w = Sub(u, v); h = Add(z, w)"
-    ),
-    "low softplus threshold": around(
-        "t = Softplus(z); u = Greater(z, #2); bad = Where(u, z, t); h = Relu(bad)"
-    ),
-    "NaN replaced": around("t = IsNaN(z); bad = Where(t, #0, z); h = Relu(bad)"),
-    "distant clip": around("bad = Clip(z, #-1e9, #1e9); h = Relu(bad)"),
     "rounding": around("bad = Cast<to = 10>(z); h = Cast<to = 1>(bad)"),
-    "softmax inside": build(DENSE + "h = Softmax(z); bad = MatMul(h, V); y = Relu(bad)"),
-    "log softmax": build(DENSE + "bad = LogSoftmax(z); y = Identity(bad)"),
     "softmax of the batch": build(DENSE + "bad = Softmax<axis = 0>(z); y = Identity(bad)"),
     "softmax of a fixed batch": build(
         DENSE + "bad = Softmax<axis = 0>(z); y = Identity(bad)", "6,4"
     ),
-    "softmax of one row's columns": build(
-        DENSE + "bad = Softmax<axis = 0>(z); y = Identity(bad)", "1,4"
-    ),
-    "softmax of steps and features": build(
-        "z = MatMul(x, W); bad = Softmax(z); y = Identity(bad)", "N,3,4", 11
-    ),
-    "layer norm": around("bad = LayerNormalization(z, b); h = Relu(bad)"),
     "mean of the batch": around("bad = ReduceMean(z, #[0]); h = Sub(z, bad)"),
     "first rows only": around("bad = Slice(z, #[0], #[100]); h = Relu(bad)"),
     "bias for each row": around("bad = Add(z, by_row); h = Relu(bad)", shape="6,4"),
@@ -287,15 +257,22 @@ OTHERS = {
         "bad, p, q = BatchNormalization<training_mode = 1>(z, b, b, b, positive5); h = Relu(bad)"
     ),
     "padded convolution": build("bad = Conv<pads = [1, 0, 1, 0]>(x, K); y = Relu(bad)", "N,2,2,1"),
-    "second input": around("bad = Add(z, other); h = Relu(bad)", inputs=", float[N,5] other"),
     "division by zero": around("bad = Div(z, some_zero); h = Relu(bad)"),
     "wrong width": build(DENSE + "bad = MatMul(z, W); y = Relu(bad)"),
     "unknown attribute": around("bad = Relu<ceiling = 6.0>(z); h = Relu(bad)"),
+    "sampled": around("bad = RandomNormalLike(z); h = Add(z, bad)"),
+    "running sum of the batch": around("bad = CumSum(z, #i0); h = Relu(bad)"),
+    "best row": build(DENSE + "bad = ArgMax(z); y = Cast<to = 1>(bad)"),
+    "normalised with the batch": around("bad = LayerNormalization<axis = 0>(z, b); h = Relu(bad)"),
+    "rows against rows": around("t = Transpose(z); bad = MatMul(z, t); h = MatMul(bad, z)"),
+    "a row added": around("t = Unsqueeze(b, #[0]); bad = Concat<axis = 0>(z, t); h = Relu(bad)"),
+    "rows reversed": around("bad = Slice(z, #[-1], #[-99], #[0], #[-1]); h = Add(z, bad)"),
+    "row numbers": around(BATCH + "k = Squeeze(n); bad = Range(#i0, k, #i1); h = Add(z, bad)"),
 }
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_what_is_not_a_chain_is_refused_by_node(name, tmp_path):
+def test_what_does_not_convert_is_refused_by_node(name, tmp_path):
     with pytest.raises(ValueError, match=r"model\.onnx: node 'bad' \("):
         convert(OTHERS[name], tmp_path)
 
@@ -304,7 +281,6 @@ def test_what_is_not_a_chain_is_refused_by_node(name, tmp_path):
     ("model", "cause"),
     [
         (build(DENSE + "y = Transpose(z)"), "rows first"),
-        (build("y = Mul(x, a)"), "no dense layer"),
         (build("y = Identity(b)"), "depends on no input"),
         (build("y = MatMul(x, W)", opset=1000), "too new"),
         (build("t = Mul(W, #inf); y = MatMul(x, t)"), "not finite"),
@@ -318,7 +294,10 @@ def test_other_refusals_give_their_cause(model, cause, tmp_path):
 def test_one_of_several_heads_is_chosen_by_name(tmp_path):
     model = build(DENSE + "action = MatMul(z, V); value = MatMul(z, V1)", outputs="action value")
     with pytest.raises(ValueError, match=r"\['action', 'value'\].*output="):
-        convert(model, tmp_path)
+        convert(model, tmp_path, output="policy")
+    assert_function_matches(convert(model, tmp_path), model)
+    both = ["value", "action"]
+    assert_function_matches(convert(model, tmp_path, output=both), model, both)
     assert_matches(convert(model, tmp_path, output="value"), model, output=1)
 
 
@@ -342,6 +321,42 @@ def test_normalisation_stays_out_of_the_parameters(tmp_path):
     first, dense, last = convert(CHAINS["normalised both ends"], tmp_path).layers
     assert isinstance(first, ad.Scale) and isinstance(last, ad.Scale)
     np.testing.assert_array_equal(dense.weights[0], TENSORS["W"].astype("float32"))
+
+
+CLIPS = {
+    "operator": "y = Clip(z, #-1, #1)",
+    "extremes": "t = Max(#-1, z); y = Min(t, #1)",
+    "up to zero": "t = Max(z, #-1); y = Min(t, #0)",
+    "relu6": "y = Clip(z, #0, #6)",
+    "distant": "y = Clip(z, #-50, #1000)",
+    "hard sigmoid": "y = HardSigmoid(z)",
+    "where": "t = Max(z, #-1); u = Greater(t, #1); y = Where(u, #1, t)",
+    "scaled": "t = Elu(z); u = Mul(t, #3); v = Clip(u, #-1, #1); y = Mul(v, #2)",
+    "one head": "t = Clip(z, #-1, #1); y = Slice(t, #[1], #[3], #[1])",
+    "each its own": "t = Neg(positive5); u = Max(z, t); y = Min(u, positive5)",
+    "in a function": "t = Sin(z); u = Add(z, t); y = Clip(u, #-1, #1)",
+}
+
+
+@pytest.mark.parametrize("name", CLIPS)
+def test_a_clip_stays_fixed_in_training(name, tmp_path):
+    model = build(DENSE + CLIPS[name])
+    net, x = convert(model, tmp_path), np.random.default_rng(0).normal(size=(200, 4))
+    assert_function_matches(net, model)
+    assert isinstance(net, ad.Chain) == (name != "in a function") and net.params.size <= 25
+    with ad.use("numpy"):
+        before, params = net(1e6 * x), np.array(net.params)
+        net.fit(0.3 * x, 1.8 * net(0.3 * x), epochs=5, optimizer=ad.Adam(0.02), seed=0)
+        after = net(1e6 * x)
+    assert abs(net.params - params).max() > 0.05
+    np.testing.assert_array_equal([after.min(0), after.max(0)], [before.min(0), before.max(0)])
+
+
+def test_clipped_observations_add_no_layer(tmp_path):
+    model = build("t = Sub(x, a); u = Div(t, positive4); v = Clip(u, #-5, #5); y = Gemm(v, W, b)")
+    chain = convert(model, tmp_path)
+    assert [type(layer) for layer in chain.layers] == [ad.Scale, ad.Clip, ad.Dense]
+    assert_matches(chain, model)
 
 
 _UNARY = [
@@ -384,14 +399,10 @@ def formulas(draw):
 
 @settings(max_examples=150)
 @given(body=formulas())
-def test_random_formulas_are_matched_or_refused(body, tmp_path):
+def test_random_formulas_are_matched(body, tmp_path):
     model = around(body)
-    try:
-        chain = convert(model, tmp_path)
-    except ValueError as error:
-        assert re.search(r"node '\w+' \(", str(error)) and "malformed" not in str(error)
-    else:
-        assert_matches(chain, model, slack=10)  # Terms that cancel leave their rounding behind.
+    # Terms that cancel leave their rounding behind.
+    assert_function_matches(convert(model, tmp_path), model, slack=10)
 
 
 @pytest.mark.skipif(not REAL.is_dir(), reason="the published models are not here")

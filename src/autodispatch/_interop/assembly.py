@@ -1,6 +1,6 @@
 """Folds the steps that another library's model takes, in whatever order, into a chain."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from autodispatch._interop import limits
 from autodispatch._models.nn.chain import Chain
-from autodispatch._models.parts.layers import ELU, Activation, Dense, LeakyReLU, Scale
+from autodispatch._models.parts.layers import ELU, Activation, Clip, Dense, LeakyReLU, Scale
 from autodispatch._models.parts.net import net_of
 from autodispatch._routes.places import Array
 
@@ -29,15 +29,16 @@ class Linear(NamedTuple):
     w: Array
     b: Array | None = None
     incidental: bool = False
+    is_frozen: bool = False
 
     def after(self, scaling: Affine) -> "Linear":
         """The step that gives the same from x once that is scaled, by factors other than 0."""
         w = self.w / scaling.mul[:, None]
         b = (0 if self.b is None else self.b) - scaling.add @ w
-        return Linear(w, b if b.any() else None, self.incidental)
+        return self._replace(w=w, b=b if b.any() else None)
 
 
-Step = Affine | Linear | Activation
+Step = Affine | Linear | Clip | Activation
 _UNCHANGED = Affine(np.float64(1), np.float64(0))
 
 
@@ -45,6 +46,15 @@ def batch_norm(mean: Array, variance: Array, epsilon: float, gain: Array, shift:
     """(x - mean) / sqrt(variance + epsilon) * gain + shift."""
     mul = gain / np.sqrt(np.asarray(variance, np.float64) + epsilon)
     return Affine(mul, shift - mean * mul)
+
+
+def activation_of(name: str, constant: float = 0.0) -> Activation:
+    return LeakyReLU(constant) if name == "leaky_relu" else ELU(constant) if name == "elu" else name
+
+
+def shortest(number: float, dtype: Any) -> float:
+    """The shortest decimal that is the same number in this dtype: 0.1, not 0.10000000149."""
+    return float(str(np.dtype(dtype).type(number)))
 
 
 @dataclass
@@ -56,27 +66,41 @@ class _Layer:
 class _Assembly:
     """An affine step waits in `pending` until the next step shows where it belongs."""
 
-    def __init__(self, n_in: int, dtype: np.dtype[Any]) -> None:
-        self.width, self.dtype = n_in, dtype
-        self.layers: list[_Layer] = []
+    def __init__(self, n_in: int, dtype: np.dtype[Any], freezes_its_own: bool) -> None:
+        self.width, self.dtype, self.freezes_its_own = n_in, dtype, freezes_its_own
+        self.layers: list[_Layer | Scale | Clip] = []
         self.leading = self.pending = _UNCHANGED
 
     @property
     def open_layer(self) -> _Layer | None:
         """The last layer, if it has no activation yet."""
-        return self.layers[-1] if self.layers and self.layers[-1].activation == "identity" else None
+        last = self.layers[-1] if self.layers else None
+        return last if isinstance(last, _Layer) and last.activation == "identity" else None
 
     def take(self, step: Step) -> None:
         if isinstance(step, Affine):
             self.pending = self.pending.then(step)
         elif isinstance(step, Linear):
             self.linear(step)
+        elif isinstance(step, Clip):
+            self.clip(step)
         elif step != "identity":
             if self.open_layer is None:
                 limits.affordable((self.width, self.width))
-                self.linear(Linear(np.eye(self.width)))
+                self.linear(Linear(np.eye(self.width), is_frozen=self.freezes_its_own))
             self.fold_back()
-            self.layers[-1].activation = step
+            if last := self.open_layer:
+                last.activation = step
+
+    def clip(self, step: Clip) -> None:
+        """What scales its input stays as fixed as it is, unless a layer can take that in."""
+        self.fold_back()
+        waiting = self.settle()
+        if not self.layers:
+            self.leading = waiting
+        elif waiting is not _UNCHANGED:
+            self.layers.append(Scale(*waiting))
+        self.layers.append(step)
 
     def linear(self, step: Linear) -> None:
         self.fold_back()
@@ -87,7 +111,7 @@ class _Assembly:
             mul, add = (np.broadcast_to(values, self.width) for values in waiting)
             step = step._replace(w=mul[:, None] * step.w, b=_plus(step.b, add @ step.w))
         if (last := self.open_layer) and (last.linear.incidental or step.incidental):
-            w, b, incidental = last.linear
+            w, b, incidental, _ = last.linear
             limits.affordable((len(w), step.w.shape[1]))
             b = step.b if b is None else _plus(step.b, b @ step.w)
             last.linear = Linear(w @ step.w, b, incidental and step.incidental)
@@ -98,9 +122,9 @@ class _Assembly:
 
     def fold_back(self) -> None:
         if (last := self.open_layer) and (waiting := self.settle()) is not _UNCHANGED:
-            w, b, incidental = last.linear
+            w, b, *_ = last.linear
             b = _plus(None if b is None else b * waiting.mul, waiting.add + np.zeros(self.width))
-            last.linear = Linear(w * waiting.mul, b, incidental)
+            last.linear = last.linear._replace(w=w * waiting.mul, b=b)
         if last and len(self.layers) == 1 and last.linear.incidental:
             self.lift_scaling(last)
 
@@ -109,7 +133,7 @@ class _Assembly:
 
         A shift that is left in a bias meets the input after that has been rounded.
         """
-        w, b, _ = first.linear
+        w, b, *_ = first.linear
         if b is None or np.count_nonzero(w, axis=0).max() > 1:
             return
         is_picked, pick = w.any(axis=1), (w != 0).argmax(axis=1)
@@ -123,14 +147,15 @@ class _Assembly:
         is_one = np.all(abs(waiting.mul - 1) <= 2 * float(np.finfo(self.dtype).eps))
         return _UNCHANGED if is_one and not np.any(waiting.add) else waiting
 
-    def dense(self, layer: _Layer) -> Dense:
-        w, b, _ = layer.linear
+    def built(self, layer: _Layer | Scale | Clip) -> Dense | Scale | Clip:
+        if not isinstance(layer, _Layer):
+            return layer
+        w, b, *_ = layer.linear
         activation = layer.activation
-        # The shortest decimal that is the same number in this dtype: 0.1, not 0.10000000149.
         if isinstance(activation, LeakyReLU):
-            activation = LeakyReLU(float(str(self.dtype.type(activation.slope))))
+            activation = LeakyReLU(shortest(activation.slope, self.dtype))
         elif isinstance(activation, ELU):
-            activation = ELU(float(str(self.dtype.type(activation.alpha))))
+            activation = ELU(shortest(activation.alpha, self.dtype))
         return Dense(len(w), w.shape[1], activation, b is not None).with_weights(w, b)
 
 
@@ -157,23 +182,32 @@ def _leading_scale(step: Affine, input_dtype: Any) -> Scale:
     return Scale._rounding(mul, np.where(is_source, -centre * mul, add), "float32")
 
 
-def assemble(n_in: int, steps: Iterable[Step], dtype: Any, input_dtype: Any = None) -> Chain:
+def assemble(n_in: int, steps: Sequence[Step], dtype: Any, input_dtype: Any = None) -> Chain:
     """The chain that takes these steps, whose arrays are float64 so that folding rounds once.
 
     An affine step at either end becomes a `Scale`, and elsewhere joins a neighbouring layer.
-    An activation that follows no linear step gets a layer whose W is the identity.
+    An activation that follows no linear step gets a layer whose W is the identity, which is frozen
+    if any step is.
     A leading `Scale` first rounds to `input_dtype`, which by default is `dtype`.
     """
-    assembly = _Assembly(n_in, np.dtype(dtype))
+    has_frozen = any(isinstance(step, Linear) and step.is_frozen for step in steps)
+    assembly = _Assembly(n_in, np.dtype(dtype), has_frozen)
     with np.errstate(all="ignore"):
         for step in steps:
             assembly.take(step)
-        if not assembly.layers:
+        if not any(isinstance(layer, _Layer) for layer in assembly.layers):
             raise ValueError("it has no dense layer")
         leading, trailing = assembly.leading, assembly.settle()
         first = [] if leading is _UNCHANGED else [_leading_scale(leading, input_dtype or dtype)]
         last = [] if trailing is _UNCHANGED else [Scale(*trailing)]
-        chain = Chain(*first, *map(assembly.dense, assembly.layers), *last, dtype=dtype, seed=0)
-    if not np.isfinite(net_of(chain).resident.on(None)).all():
+        chain = Chain(*first, *map(assembly.built, assembly.layers), *last, dtype=dtype, seed=0)
+    # A Clip's bounds may be infinite.
+    has_clip = any(isinstance(layer, Clip) for layer in assembly.layers)
+    if not np.isfinite(chain.params if has_clip else net_of(chain).resident.on(None)).all():
         raise ValueError(f"some of its weights are not finite in {chain.dtype}")
+    if has_frozen:
+        layers = enumerate(assembly.layers, len(first))
+        chain.frozen = [
+            i for i, each in layers if isinstance(each, _Layer) and each.linear.is_frozen
+        ]
     return chain

@@ -1,80 +1,149 @@
-"""An ONNX model as a chain: which output, which input, and which of its axes are rows."""
+"""An ONNX model as a chain or a function: which outputs, which inputs, and which of the two."""
 
-import math
 import os
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from autodispatch._graph.graph import Port, Result
 from autodispatch._interop.assembly import assemble
-from autodispatch._interop.limits import FilePath, affordable, quoted
-from autodispatch._interop.onnx_graph import algebra
+from autodispatch._interop.batched import ports
+from autodispatch._interop.batched.parts import function_from
+from autodispatch._interop.batched.recording import Budget, Recording
+from autodispatch._interop.batched.tensors import Flow, Value
+from autodispatch._interop.limits import FilePath, quoted
+from autodispatch._interop.onnx_graph import readings
 from autodispatch._interop.onnx_graph.interpreter import (
     Interpreter,
-    Known,
     Scope,
     needed,
     opsets_of,
+    reads,
 )
-from autodispatch._interop.onnx_graph.lowering import in_order, lower
+from autodispatch._interop.onnx_graph.readings import Reading
 from autodispatch._interop.onnx_graph.source import Source
-from autodispatch._interop.onnx_graph.values import Flow
 from autodispatch._interop.onnx_package import onnx
+from autodispatch._interop.recognition.reading import steps_of
+from autodispatch._models.function.function import Function
+from autodispatch._models.inputs import checks
 from autodispatch._models.nn.chain import Chain
 
-#: Lengths for the input's free axes. As they are prime, a reshape cannot split or confuse them.
-_STAND_INS = (13, 3, 5, 7)
-_MAX_AXES = _MAX_OUTPUTS = 8
-_MAX_GUESSES = 6
+_TYPES = onnx.TensorProto
+#: NumPy's kind for each type that an input may have.
+_KINDS = {
+    **dict.fromkeys((_TYPES.FLOAT16, _TYPES.FLOAT, _TYPES.DOUBLE), "f"),
+    **dict.fromkeys((_TYPES.INT8, _TYPES.INT16, _TYPES.INT32, _TYPES.INT64, _TYPES.UINT8), "i"),
+    _TYPES.BOOL: "b",
+}
 #: Operators whose results hold their inputs' values, unless they are a cast to float32.
 _MOVES = {"Cast", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
 _MOVES |= {"ArrayFeatureExtractor", "Squeeze", "Transpose", "Unsqueeze"}
 
-#: None is a free axis.
-Shape = Sequence[int | None]
 
+def from_onnx(
+    path: FilePath,
+    *,
+    output: str | Sequence[str] | None = None,
+    lengths: Mapping[str, int] | None = None,
+) -> Chain | Function:
+    """What an ONNX model computes, or a ValueError that names the node in the way.
 
-def from_onnx(path: FilePath, *, output: str | None = None) -> Chain:
-    """The chain that an ONNX model computes, or a ValueError that names the node in the way.
-
-    The chain takes and gives each row's features flat, in C order. `output` names the output to
-    convert, where the model computes several.
+    A stack of dense layers gives a `Chain`, which takes and gives each row's features flat, in C
+    order. Any other model gives a `Function`, with a result for each wanted `output` (a name, or a
+    list of them) and an argument for each input that those need, less its batch axis. `lengths`
+    fixes free axes that are not the batch's, such as a sequence's, by their names in the file.
     """
     name = os.fspath(path)
+    fixed = {axis: checks.whole(n, f"lengths[{axis!r}]") for axis, n in dict(lengths or {}).items()}
     try:
-        with np.errstate(all="ignore"):
-            return _convert(Source(path), output)
+        model = _Model(Source(path), output, fixed)
+        return model.as_chain() or model.as_function()
     except ValueError as error:
         raise ValueError(f"cannot convert {name}: {error}") from None
 
 
-def _convert(source: Source, wanted: str | None) -> Chain:
-    graph = source.model.graph
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    inputs = [each for each in graph.input if each.name not in tensors]
-    output = _choose_output(graph, inputs, wanted)
-    nodes, names = needed(graph.node, [output.name])
-    if (x := next((each for each in inputs if each.name in names), None)) is None:
-        raise ValueError(f"its output {quoted(output.name)} depends on no input")
-    if _element_type(x) not in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
-        raise ValueError(f"its input {quoted(x.name)} is not a float32 or float64 tensor")
-    is_double = onnx.TensorProto.DOUBLE in (_element_type(x), _element_type(output))
-    dtypes = "float64" if is_double else "float32", _input_dtype(x, nodes)
+class _Model:
+    """As much of a file as its wanted outputs need."""
 
-    interpreter, failures = Interpreter(source), []
-    for shape, n_row_axes in _readings(_declared_shape(x), _matrix_lengths(nodes, tensors)):
-        start = interpreter.n_nodes
-        try:
-            flow = _stand_in(shape, n_row_axes)
-            scope = Scope(ChainMap({**tensors, x.name: Known(flow)}), opsets_of(source.model))
-            (result,) = interpreter.run(nodes, [output.name], scope)
-            return _chain(flow, result, output.name, *dtypes)
-        except ValueError as error:
-            failures.append((interpreter.n_nodes - start, str(error)))
-    # The reading that got furthest is the one that was meant.
-    raise ValueError(max(failures, key=lambda failure: failure[0])[1])
+    def __init__(
+        self, source: Source, wanted: str | Sequence[str] | None, lengths: Mapping[str, int]
+    ) -> None:
+        graph = source.model.graph
+        self.source, self.interpreter = source, Interpreter(source)
+        self.tensors = {tensor.name: tensor for tensor in graph.initializer}
+        inputs = [each for each in graph.input if each.name not in self.tensors]
+        self.outputs = _choose_outputs(graph, inputs, wanted)
+        self.returns_tuple = len(self.outputs) > 1 or not isinstance(wanted, str | None)
+        self.names = [each.name for each in self.outputs]
+        self.nodes, read = needed(graph.node, self.names)
+        self.inputs = [each for each in inputs if each.name in read]
+        if not self.inputs:
+            raise ValueError(f"its output {quoted(self.names[0])} depends on no input")
+        for x in self.inputs:
+            if _element_type(x) not in _KINDS:
+                raise ValueError(f"its input {quoted(x.name)} is not a tensor of real numbers")
+        axes = {d.dim_param for x in inputs for d in x.type.tensor_type.shape.dim} - {""}
+        if unknown := lengths.keys() - axes:
+            raise ValueError(f"lengths has {[*unknown]}, but its free axes are {quoted([*axes])}")
+        self.shapes = [readings.declared_shape(x, lengths) for x in self.inputs]
+        self.widths = readings.matrix_lengths(self.nodes, self.tensors)
+        is_double = _TYPES.DOUBLE in map(_element_type, (*self.inputs, *self.outputs))
+        self.dtype = "float64" if is_double else "float32"
+
+    def _run(self, reading: Reading) -> tuple[list[Port], list[Value]]:
+        kinds = [_KINDS[_element_type(x)] for x in self.inputs]
+        given = [*map(ports.stand_in, range(len(kinds)), reading.shapes, reading.row_axes, kinds)]
+        flows = {x.name: flow for x, (flow, _) in zip(self.inputs, given, strict=True)}
+        scope = Scope(ChainMap(self.tensors | flows), opsets_of(self.source.model))
+        return [port for _, port in given], self.interpreter.run(self.nodes, self.names, scope)
+
+    def as_chain(self) -> Chain | None:
+        x, budget = self.inputs[0], Budget()
+        if self.returns_tuple or len(self.inputs) > 1 or _KINDS[_element_type(x)] != "f":
+            return None
+        for reading in readings.for_chain(self.shapes[0], self.widths):
+            trace = Recording(self.dtype, budget=budget, stand_ins=reading.stand_ins)
+            trace.is_for_chain = True
+            with suppress(ValueError):
+                with trace.active():
+                    (port,), (y,) = self._run(reading)
+                    is_in_order = isinstance(y, Flow) and (np.diff(y.rows.ravel()) >= 0).all()
+                    steps = isinstance(y, Flow) and is_in_order and steps_of(y.node, trace)
+                if steps:
+                    return assemble(port.width, steps, self.dtype, _input_dtype(x, self.nodes))
+        return None
+
+    def as_function(self) -> Function:
+        budget, failures = Budget(), list[tuple[int, str]]()
+        for reading in readings.for_function(self.shapes, self.widths):
+            trace = Recording(self.dtype, budget=budget, stand_ins=reading.stand_ins)
+            start = budget.n_nodes
+            try:
+                with trace.active():
+                    arguments, values = self._run(reading)
+                    results = [*map(_result, self.names, values, [reading.batch] * len(values))]
+            except ValueError as error:
+                failures.append((budget.n_nodes - start, str(error)))
+                continue
+            if failures and not reading.batch and ports.runs_through(reading.shapes[0], results):
+                break
+            named = [(x.name, port) for x, port in zip(self.inputs, arguments, strict=True)]
+            return function_from(trace, named, results, self.returns_tuple)
+        # The reading that got furthest is the one that was meant.
+        message = max(failures, key=lambda failure: failure[0])[1]
+        if len(self.names) > 1:
+            message += f" (the wanted outputs are {quoted(self.names)})"
+        raise ValueError(message)
+
+
+def _result(name: str, y: Value, batch: tuple[int, ...]) -> Result:
+    try:
+        return ports.result_of(y, batch)
+    except ValueError as error:
+        raise ValueError(f"its output {quoted(name)} {error}") from None
 
 
 def _element_type(value: Any) -> int:
@@ -83,97 +152,38 @@ def _element_type(value: Any) -> int:
 
 def _input_dtype(x: Any, nodes: Sequence[Any]) -> str:
     """The type in which the model first computes with x, which it may have cast by then."""
-    single = onnx.TensorProto.FLOAT
-    unrounded = set() if _element_type(x) == single else {x.name}
+    unrounded = {x.name} if _element_type(x) == _TYPES.DOUBLE else set()
     for node in nodes:
         if unrounded.isdisjoint(node.input) or node.op_type in ("Shape", "Size"):
             continue
         if node.op_type not in _MOVES:
             return "float64"
-        if not any(each.name == "to" and each.i == single for each in node.attribute):
+        if not any(each.name == "to" and each.i == _TYPES.FLOAT for each in node.attribute):
             unrounded.update(node.output)
     return "float32"
 
 
-def _choose_output(graph: Any, inputs: Sequence[Any], wanted: str | None) -> Any:
-    """Labels, constants and inputs that are only passed through are not worth asking about."""
-    types = onnx.TensorProto
-
-    def is_computed(output: Any) -> bool:
-        if _element_type(output) in (types.INT32, types.INT64, types.STRING, types.BOOL):
-            return False
-        nodes, names = needed(graph.node, [output.name])
-        is_copy = all(node.op_type == "Identity" for node in nodes)
-        return not is_copy and any(each.name in names for each in inputs)
-
-    outputs = list(graph.output)
+def _choose_outputs(
+    graph: Any, inputs: Sequence[Any], wanted: str | Sequence[str] | None
+) -> list[Any]:
+    """By default all but constants, text, inputs passed through, and the labels of one score."""
+    outputs = {each.name: each for each in graph.output}
     if wanted is not None:
-        found = [each for each in outputs if each.name == wanted]
-    elif len(outputs) > _MAX_OUTPUTS:
-        found = outputs
-    else:
-        found = list(filter(is_computed, outputs)) or outputs[:1]
-    if len(found) != 1:
-        raise ValueError(
-            f"it has the outputs {quoted([each.name for each in outputs])}; "
-            f"pass the name of one as output="
-        )
-    return found[0]
-
-
-def _declared_shape(x: Any) -> Shape:
-    if not x.type.tensor_type.HasField("shape"):
-        return None, None
-    shape = [d.dim_value if d.dim_value > 0 else None for d in x.type.tensor_type.shape.dim]
-    if len(shape) > _MAX_AXES or shape.count(None) > len(_STAND_INS):
-        raise ValueError(f"its input {quoted(x.name)} has too many axes: {quoted(shape)}")
-    return shape
-
-
-def _matrix_lengths(nodes: Sequence[Any], tensors: dict[str, Any]) -> list[int]:
-    """The lengths of the first matrices that the graph uses."""
-    matrices = (
-        tensor
-        for node in nodes
-        for tensor in [*(tensors.get(name) for name in node.input), *(a.t for a in node.attribute)]
-        if tensor is not None and len(tensor.dims) == 2
-    )
-    return list({n: None for tensor in matrices for n in tensor.dims if n > 0})[:_MAX_GUESSES]
-
-
-def _readings(shape: Shape, widths: Sequence[int]) -> Iterator[tuple[Shape, int]]:
-    """Each way to see the input as leading axes of rows, then fixed axes of features.
-
-    A file does not say which is meant, but a dense layer accepts only one: it must take whole
-    rows, one at a time.
-    """
-    if shape and shape[-1] is None:
-        yield from (([*shape[:-1], width], len(shape) - 1) for width in widths)
-    for n_row_axes in reversed(range(len(shape))):
-        if shape[n_row_axes] is None:
-            break
-        if shape[n_row_axes] != 1:
-            yield shape, n_row_axes
-    yield shape, len(shape)
-
-
-def _stand_in(shape: Shape, n_row_axes: int) -> Flow:
-    primes = iter(_STAND_INS)
-    lengths = affordable([next(primes) if n is None else n for n in shape])
-    width = math.prod(lengths[n_row_axes:])
-    rows = (np.arange(math.prod(lengths)) // width).reshape(lengths)
-    return Flow(rows, algebra.features(width), math.prod(_STAND_INS[: shape.count(None)]))
-
-
-def _chain(x: Flow, result: Known, name: str, dtype: str, input_dtype: str) -> Chain:
-    y = result.value
-    if not isinstance(y, Flow):
-        raise ValueError(f"its output {quoted(name)} does not depend on the input's values")
-    if result.fault:
-        raise ValueError(
-            f"{result.fault}: what it computes is not part of a dense chain, which has no "
-            f"branches or skip connections, only our activations, and softmax only at its end"
-        )
-    if (np.diff(y.rows.ravel()) < 0).any():
-        raise ValueError(f"its output {quoted(name)} does not have the rows first and in order")
-    return assemble(x.formula.width, in_order(lower(y.formula)), dtype, input_dtype)
+        names = [wanted] if isinstance(wanted, str) else list(wanted)
+        if not names or not all(name in outputs for name in names):
+            raise ValueError(
+                f"it has the outputs {quoted([*outputs])}; pass one of those names as output=, "
+                f"or a list of them"
+            )
+        return [outputs[name] for name in names]
+    copies, computed = {each.name for each in inputs}, set[str]()
+    for node in graph.node:
+        if node.op_type == "Identity" and copies.issuperset(node.input):
+            copies.update(node.output)
+        elif any(name in copies or name in computed for name in reads(node)):
+            computed.update(node.output)
+    found = [
+        y for y in outputs.values() if y.name in computed and _element_type(y) != _TYPES.STRING
+    ]
+    scores = [y for y in found if _KINDS.get(_element_type(y), "f") == "f"]
+    return scores if len(scores) == 1 else found or [graph.output[0]]

@@ -1,4 +1,4 @@
-"""A fitted scikit-learn MLP, alone or behind scalers, as a chain."""
+"""A fitted scikit-learn MLP, alone or between scalers, as a chain."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +8,11 @@ import numpy as np
 
 from autodispatch._interop.assembly import Affine, Linear, Step, assemble
 from autodispatch._models.nn.chain import Chain
+from autodispatch._models.parts.layers import Activation
 from autodispatch._models.parts.net import net_of
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Activation] = {
+    "exp": np.exp,
     "identity": "identity",
     "logistic": "sigmoid",
     "relu": "relu",
@@ -19,27 +21,37 @@ _ACTIVATIONS = {
 }
 
 
+Named = tuple[str, Any]
+
+
 def from_sklearn(estimator: Any) -> Chain:
     """A chain that gives a regressor's `predict`, or a classifier's `predict_proba`.
 
     A binary classifier's has one column, for `classes_[1]`. In a `Pipeline`, standard, min-max,
-    max-abs and robust scalers may come first. The chain has the dtype of the MLP's weights,
-    and knows the columns of a DataFrame that the estimator was fitted on.
+    max-abs and robust scalers may come first, and a `TransformedTargetRegressor` may have them for
+    its targets. The chain has the dtype of the MLP's weights, and knows the columns of a DataFrame
+    that the estimator was fitted on.
     """
     from sklearn.base import BaseEstimator
 
     if not isinstance(estimator, BaseEstimator):
         raise TypeError(f"from_sklearn takes a fitted MLP or Pipeline, not {estimator!r}")
-    parts = list(_parts(estimator, "estimator")) or [("estimator", estimator)]
+    parts, of_targets = _unwrapped(estimator, "estimator")
     *scalers, (name, mlp) = parts
     with _naming(name, mlp):
-        layers = _mlp_steps(mlp)
-    dtype = np.result_type(*mlp.coefs_)
+        layers, dtype = _layers(mlp)
     steps: list[Step] = []
     for name, scaler in scalers:
         with _naming(name, scaler):
+            if getattr(scaler, "clip", False):
+                raise ValueError("a Scale cannot clip; set clip=False")
             steps.append(_scaler_step(scaler, dtype))
-    chain = assemble(len(mlp.coefs_[0]), steps + layers, dtype)
+    steps += layers
+    for name, scaler in reversed(of_targets):
+        with _naming(name, scaler):
+            steps.append(_inverse_step(scaler))
+    n_in = next(len(step.w) for step in layers if isinstance(step, Linear))
+    chain = assemble(n_in, steps, dtype)
     if (columns := getattr(parts[0][1], "feature_names_in_", None)) is not None:
         net_of(chain).columns = tuple(map(str, columns))
     return chain
@@ -53,7 +65,7 @@ def _naming(name: str, part: Any) -> Iterator[None]:
         raise ValueError(f"cannot convert {name} ({type(part).__name__}): {error}") from None
 
 
-def _parts(estimator: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _parts(estimator: Any, name: str) -> Iterator[Named]:
     from sklearn.pipeline import Pipeline
 
     if type(estimator) is Pipeline:
@@ -61,6 +73,19 @@ def _parts(estimator: Any, name: str) -> Iterator[tuple[str, Any]]:
             yield from _parts(step, f"step {key!r}")
     elif estimator is not None and not isinstance(estimator, str):  # "passthrough"
         yield name, estimator
+
+
+def _unwrapped(estimator: Any, name: str) -> tuple[list[Named], list[Named]]:
+    """What the input passes through, with the model last; and what the targets passed through."""
+    from sklearn.compose import TransformedTargetRegressor
+
+    *scalers, (name, last) = list(_parts(estimator, name)) or [(name, estimator)]
+    if type(last) is not TransformedTargetRegressor:
+        return [*scalers, (name, last)], []
+    with _naming(name, last):
+        _check_fitted(last, "regressor_")
+    inner, of_targets = _unwrapped(last.regressor_, f"the regressor of {name}")
+    return scalers + inner, [*_parts(last.transformer_, f"the transformer of {name}"), *of_targets]
 
 
 def _check_fitted(estimator: Any, attribute: str) -> None:
@@ -78,8 +103,6 @@ def _scaler_step(scaler: Any, dtype: np.dtype[Any]) -> Affine:
             "apply this step yourself and convert the rest"
         )
     _check_fitted(scaler, "scale_")
-    if getattr(scaler, "clip", False):
-        raise ValueError("a Scale cannot clip; set clip=False")
     scale = np.asarray(1 if scaler.scale_ is None else scaler.scale_, np.float64)
     if kind is MinMaxScaler:
         return Affine(scale, scaler.min_)
@@ -91,8 +114,25 @@ def _scaler_step(scaler: Any, dtype: np.dtype[Any]) -> Affine:
     return Affine(1 / scale, -centre / scale)
 
 
-def _mlp_steps(mlp: Any) -> list[Step]:
+def _inverse_step(transformer: Any) -> Step:
+    from sklearn.preprocessing import FunctionTransformer
+
+    if type(transformer) is not FunctionTransformer:
+        mul, add = _scaler_step(transformer, np.dtype("float64"))
+        return Affine(1 / mul, -add / mul)
+    if transformer.inverse_func is not None:
+        raise ValueError("only a scaler can be undone in a chain; convert regressor_ instead")
+    return "identity"
+
+
+def _layers(mlp: Any) -> tuple[list[Step], np.dtype[Any]]:
     """By its attributes, which are the same in scikit-learn's MLPs and in ours."""
+    from sklearn.linear_model import PoissonRegressor
+
+    if type(mlp) is PoissonRegressor:
+        _check_fitted(mlp, "coef_")
+        w, b = (np.asarray(each, np.float64) for each in (mlp.coef_[:, None], [mlp.intercept_]))
+        return [Linear(w, b), np.exp], mlp.coef_.dtype
     if not hasattr(mlp, "hidden_layer_sizes"):
         remedy = "its best_estimator_" if hasattr(mlp, "best_estimator_") else "one of those"
         raise ValueError(f"it is not an MLPRegressor or MLPClassifier; pass {remedy}")
@@ -103,4 +143,4 @@ def _mlp_steps(mlp: Any) -> list[Step]:
         if name not in _ACTIVATIONS:
             raise ValueError(f"it uses the activation {name!r}, which a chain does not have")
         steps += Linear(np.asarray(w, np.float64), np.asarray(b, np.float64)), _ACTIVATIONS[name]
-    return steps
+    return steps, np.result_type(*mlp.coefs_)

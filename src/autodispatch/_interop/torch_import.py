@@ -1,4 +1,4 @@
-"""A PyTorch `Sequential` as a chain."""
+"""A PyTorch `Sequential` as a chain, and any other module as a function."""
 
 from collections.abc import Iterator
 from copy import deepcopy
@@ -9,9 +9,9 @@ import numpy as np
 
 from autodispatch._graph.pointwise import SOFTPLUS_LINEAR_FROM
 from autodispatch._interop.assembly import Affine, Linear, Step, assemble, batch_norm
+from autodispatch._models.function.function import Function
 from autodispatch._models.nn.chain import Chain
 from autodispatch._models.parts.layers import ELU, LeakyReLU
-from autodispatch._routes.places import Array
 
 _PLAIN = {
     "Identity": "identity",
@@ -27,6 +27,7 @@ _OTHERS = (
     "ELU",
     "Flatten",
     "GELU",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
     "PReLU",
@@ -37,24 +38,45 @@ _OTHERS = (
 _CALL_PATH = ("__call__", "_call_impl", "forward")
 
 
-def from_torch(module: Any) -> Chain:
-    """A chain with a copy of the weights of a `Linear`, or of nested `Sequential`s.
+def from_torch(module: Any, example: Any = None, *, keep_frozen: bool = False) -> Chain | Function:
+    """What a module computes, with a copy of its weights, or a ValueError that names the layer.
 
-    It takes rows of features. A layer that it cannot match exactly is refused by name.
-    The module is left as it was.
+    A `Linear`, or nested `Sequential`s of what a chain has, gives a `Chain` that takes rows of
+    features. Any other module gives a `Function`, by way of `torch.export`. That needs an
+    `example`: a tensor that the module takes, a tuple of its arguments, or a dict of them by name.
+    With `keep_frozen`, what does not require a gradient is not trained. The module is not changed.
     """
     import torch
 
+    from autodispatch._interop.torch_graph.exporting import exported_function
+
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
-    dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in module.parameters()}
+    try:
+        return _chain(module, keep_frozen)
+    except ValueError:
+        if example is None and (example := _own_example(module, keep_frozen)) is None:
+            raise
+    try:
+        return exported_function(module, example, _dtype(module), keep_frozen)
+    except ValueError as error:
+        raise ValueError(f"cannot convert the module: {error}") from error.__cause__
+
+
+def _chain(module: Any, keep_frozen: bool) -> Chain:
     steps: list[Step] = []
     widths: list[int] = []
     for name, layer in _leaves(module, "module"):
         try:
             new = _steps(layer, is_first=not widths)
             if "softmax" in steps and new != ["identity"]:
-                raise ValueError("it follows a Softmax, which a chain can only end with")
+                raise ValueError(
+                    "it follows a Softmax, which a chain can only end with; pass example="
+                )
+            if keep_frozen and isinstance(new[0], Linear):
+                if _is_partly_frozen(layer):
+                    raise ValueError("only some of its weights are frozen")
+                new = [new[0]._replace(is_frozen=not next(layer.parameters()).requires_grad)]
             widths += _widths(new, widths[-1] if widths else None)
         except ValueError as error:
             raise ValueError(f"cannot convert {name} ({type(layer).__name__}): {error}") from None
@@ -62,13 +84,39 @@ def from_torch(module: Any) -> Chain:
     try:
         if not any(isinstance(step, Linear) for step in steps):
             raise ValueError("it has no Linear layer")
-        if dtypes not in ({"float32"}, {"float64"}):
-            raise ValueError(
-                f"its parameters are {' and '.join(sorted(dtypes))}; call float() or double() on it"
-            )
-        return assemble(widths[0], steps, dtypes.pop())
+        return assemble(widths[0], steps, _dtype(module))
     except ValueError as error:
         raise ValueError(f"cannot convert the module: {error}") from None
+
+
+def _dtype(module: Any) -> str:
+    dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in module.parameters()}
+    if dtypes not in (set(), {"float32"}, {"float64"}):
+        raise ValueError(
+            f"its parameters are {' and '.join(sorted(dtypes))}; call float() or double() on it"
+        )
+    return dtypes.pop() if dtypes else "float32"
+
+
+def _is_partly_frozen(layer: Any) -> bool:
+    return len({parameter.requires_grad for parameter in layer.parameters()}) > 1
+
+
+def _own_example(module: Any, keep_frozen: bool) -> Any:
+    """For the modules that are no chain, and yet say what they take."""
+    from torch import nn, zeros
+
+    if type(module) in (nn.GRUCell, nn.LSTMCell, nn.RNNCell):
+        h = zeros(2, module.hidden_size)
+        return zeros(2, module.input_size), (h, h) if type(module) is nn.LSTMCell else h
+    layers = [layer for _, layer in _leaves(module, "module")]
+    kinds = [*map(_kind, layers)]
+    is_mixed = keep_frozen and any(map(_is_partly_frozen, layers))
+    if None in kinds or not ("LayerNorm" in kinds or is_mixed):
+        return None
+    names = "in_features", "num_features", "normalized_shape"
+    shapes = (getattr(layer, name) for layer in layers for name in names if hasattr(layer, name))
+    return zeros(2, *np.ravel(next(shapes)))
 
 
 def _kind(module: Any) -> str | None:
@@ -117,23 +165,19 @@ def _read(layer: Any, name: str, default: Any = None) -> Any:
     """The values that the layer's next call would use for a tensor, or `default` if it has none."""
     import torch
 
+    from autodispatch._interop.torch_graph.program import array_of
+
     if not torch.nn.utils.parametrize.is_parametrized(layer, name):
         tensor = getattr(layer, name)
-        return default if tensor is None else _array(tensor)
+        return default if tensor is None else array_of(tensor)
     # Reading it runs its parametrization, which may update buffers, as spectral_norm does.
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        values, again = (_array(deepcopy(layer.parametrizations[name])()) for _ in range(2))
+        values, again = (array_of(deepcopy(layer.parametrizations[name])()) for _ in range(2))
     if not np.array_equal(values, again, equal_nan=True):
         raise ValueError(
             f"its {name} is drawn afresh at each call; call eval() on the module first"
         )
     return values
-
-
-def _array(tensor: Any) -> Array:
-    if tensor.is_meta or tensor.is_complex():
-        raise ValueError("its weights have no real values; load them first")
-    return tensor.detach().cpu().double().numpy()
 
 
 def _steps(layer: Any, is_first: bool) -> list[Step]:
@@ -160,27 +204,32 @@ def _steps(layer: Any, is_first: bool) -> list[Step]:
             return [LeakyReLU(layer.negative_slope)]
         case "PReLU":
             if len(slopes := np.unique(_read(layer, "weight"))) > 1:
-                raise ValueError("it has a slope for each feature, and LeakyReLU has one for all")
+                raise ValueError(
+                    "it has a slope for each feature, and LeakyReLU one; pass example="
+                )
             return [LeakyReLU(slopes[0])]
         case "ELU":
             return [ELU(layer.alpha)]
         case "GELU":
             if layer.approximate != "none":
-                raise ValueError("it is the tanh approximation, and our gelu is the exact one")
+                raise ValueError(
+                    "it is the tanh approximation, and a chain has gelu; pass example="
+                )
             return ["gelu"]
         case "Softplus":
             if layer.threshold != SOFTPLUS_LINEAR_FROM:
-                raise ValueError(f"its threshold is {layer.threshold}, not the default, as ours is")
+                raise ValueError(
+                    f"its threshold is {layer.threshold}, not a chain's; pass example="
+                )
             beta = np.float64(layer.beta)
             return [Affine(beta, 0), "softplus", Affine(1 / beta, 0)]
         case "Softmax":
             if layer.dim not in (None, 1, -1):
                 raise ValueError(f"dim={layer.dim} is not the feature axis; use -1")
             return ["softmax"]
-        case None:
+        case None | "LayerNorm":
             raise ValueError(
-                f"it has a forward, a call or hooks of its own. Sequentials of "
-                f"{', '.join(sorted([*_PLAIN, *_OTHERS]))} convert; for any other module, "
-                f"try torch.onnx.export and from_onnx"
+                "it is no layer of a chain, or it has a forward, a call or hooks of its own; pass "
+                "example=, an input that the module takes"
             )
     return [_PLAIN[kind]]

@@ -1,6 +1,5 @@
 """Reads an ONNX graph by what its operators mean.
 
-`interpreter` runs the graph on a `Flow`, a tensor that stands for any input. `layout`, `pointwise`
-and `products` say what each operator does to one, `algebra` simplifies the formula that it carries,
-and `lowering` says when that formula is a chain.
+`interpreter` runs a `source`'s nodes on the tensors of `batched`, and so traces them. `layout`,
+`pointwise`, `products` and `recurrent` say what each operator does.
 """

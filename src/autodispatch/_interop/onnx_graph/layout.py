@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from autodispatch._interop.batched import formulas, tensors
+from autodispatch._interop.batched.tensors import Flow, Free, Value, holds_sizes, lengths, move
 from autodispatch._interop.limits import affordable
-from autodispatch._interop.onnx_graph import algebra
 from autodispatch._interop.onnx_graph.node import Node, constant
-from autodispatch._interop.onnx_graph.values import MIXES_ROWS, Flow, Free, Value, holds_sizes, move
 from autodispatch._interop.onnx_package import onnx
 from autodispatch._routes.places import Array
 
@@ -28,147 +28,138 @@ def _constant(node: Node) -> Array:
     return value
 
 
-def _constant_of_shape(node: Node) -> Array:
-    value = node.get("value", np.float32(0)).reshape(())
-    return np.broadcast_to(value, affordable(node.whole_numbers("input")))
-
-
-def _lengths(x: Value) -> Array:
-    is_flow = isinstance(x, Flow)
-    return np.array(
-        [Free(n) if is_flow and x.is_free(i) else n for i, n in enumerate(x.shape)], object
-    )
+def _constant_of_shape(node: Node) -> Value:
+    value = np.asarray(node.get("value", np.float32(0))).reshape(())
+    return tensors.expand(value, node.whole_numbers("input"))
 
 
 def _cast(x: Any, dtype: Any) -> Value:
     if holds_sizes(x):
         kind = np.dtype(dtype).type
+        if kind is np.bool_ or np.dtype(dtype).itemsize < 4:
+            raise ValueError(tensors.NEEDS_BATCH_SIZE)
         values = [each if isinstance(each, Free) else kind(each).item() for each in np.ravel(x)]
         return np.array(values, object).reshape(x.shape)
-    if not isinstance(x, Flow):
-        return x.astype(dtype)
-    if dtype not in (np.float32, np.float64):
-        raise ValueError(f"it rounds to {np.dtype(dtype)}, and a chain is float32 or float64")
-    return x
+    return tensors.elementwise(partial(formulas.cast, dtype=dtype), x)
 
 
 def _cast_to(node: Node) -> Value:
     to = node.get("to")
     code = onnx.TensorProto.DataType.Value(to.decode()) if isinstance(to, bytes) else to
     dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
-    if dtype.kind not in "fiub":
+    if dtype.kind not in "fiub" or dtype.isbuiltin != 1:
         raise ValueError(f"it casts to {dtype}, which is not a type of real number that NumPy has")
     return _cast(node.x, dtype)
 
 
 def _cast_like(node: Node) -> Value:
     x, like = node.inputs
-    if isinstance(like, Flow):
-        return x if isinstance(x, Flow) else _cast(x, np.float64)
     return _cast(x, np.int64 if holds_sizes(like) else like.dtype)
 
 
-def _dropout(node: Node) -> Value:
+def _dropout(node: Node) -> Any:
     if (node.get("training_mode") or not node.get("is_test", 1)) and node.get("ratio", 0.5):
         raise ValueError("it is in training mode; export the model in evaluation mode")
     return node.x
 
 
+def _identity(node: Node) -> Any:
+    """PyTorch writes weights that happen to be equal as one and its copies. They train apart."""
+    return node.x if isinstance(node.x, Flow) else node.x.copy()
+
+
 def _reshape(node: Node) -> Value:
     x, asked = node.x, node.whole_numbers("shape")
     keeps = not node.get("allowzero")
-    shape = [x.shape[i] if n == 0 and keeps else int(n) for i, n in enumerate(asked)]
-    y = move(x, lambda array: array.reshape(shape))
-    if isinstance(y, Flow):
-        for axis, n in enumerate(asked):
-            # A length that is a multiple of the batch's must be written as one, and hold rows.
-            if n > 0 and math.gcd(n, y.free) > 1 and isinstance(n, Free) != y.spans_rows(axis):
-                raise ValueError(MIXES_ROWS)
-    return y
+    return tensors.reshape(
+        x, [lengths(x)[i] if keeps and not n else n for i, n in enumerate(asked)]
+    )
 
 
 def _flatten(node: Node) -> Value:
-    n_rows = math.prod(node.x.shape[: node.get("axis")])
-    return move(node.x, lambda array: array.reshape(n_rows, -1))
+    shape, axis = node.x.shape, node.get("axis")
+    return move(node.x, lambda a: a.reshape(math.prod(shape[:axis]), math.prod(shape[axis:])))
 
 
 def _unsqueeze(node: Node) -> Value:
     return move(node.x, lambda array: np.expand_dims(array, node.whole_numbers("axes")))
 
 
-def _expand(node: Node) -> Value:
-    asked = node.whole_numbers("shape")
-    shape = affordable(np.broadcast_shapes(node.x.shape, tuple(asked)))
-    y = move(node.x, lambda array: np.broadcast_to(array, shape))
-    free = (axis - len(asked) for axis, n in enumerate(asked) if isinstance(n, Free))
-    if isinstance(y, Flow) and not all(map(y.spans_rows, free)):
-        raise ValueError(MIXES_ROWS)
-    return y
-
-
-def _tile(node: Node) -> Value:
-    repeats = node.whole_numbers("repeats")
-    if isinstance(node.x, Flow) and holds_sizes(node.get("repeats")):
-        raise ValueError(MIXES_ROWS)
-    affordable(n * times for n, times in zip(node.x.shape, repeats, strict=True))
-    return move(node.x, lambda array: np.tile(array, repeats))
-
-
-def _check_not_free(x: Value, axis: int) -> None:
-    """Whatever it picks from the stand-in batch, it would pick something else from another."""
-    if isinstance(x, Flow) and x.is_free(axis):
-        raise ValueError(MIXES_ROWS)
-
-
-def _take(x: Value, indices: Array, axis: int) -> Value:
-    _check_not_free(x, axis)
-    affordable((x.size // x.shape[axis], indices.size))
-    return move(x, lambda array: np.array(np.take(array, indices, axis), array.dtype))
-
-
 def _slice(node: Node) -> Value:
     x, starts, ends = node.x, node.whole_numbers("starts"), node.whole_numbers("ends")
     axes = node.axes() or range(len(starts))
     steps = node.whole_numbers("steps") or [1] * len(starts)
-    index = [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        length = x.shape[axis]
-        if isinstance(end, Free) and not (isinstance(x, Flow) and x.spans_rows(axis)):
-            raise ValueError(MIXES_ROWS)
-        reaches_end = end == length if isinstance(end, Free) else end >= _TO_THE_END
-        if (start, step, reaches_end) != (0, 1, True):
-            _check_not_free(x, axis)
-        if isinstance(start, Free) or isinstance(step, Free):
-            raise ValueError(MIXES_ROWS)
         # Going backwards, Python takes nothing from a start before the first element.
-        index[axis] = slice(max(start, -length), end, step)
-    return move(x, lambda array: array[tuple(index)])
+        start = max(start, -x.shape[axis])
+        x = tensors.section(x, axis, start, None if end >= _TO_THE_END and step > 0 else end, step)
+    return x
 
 
 def _split(node: Node) -> list[Value]:
     x, (axis,) = node.x, node.axes("axis") or [0]
     share = -(-x.shape[axis] // node.n_outputs)
-    lengths = node.whole_numbers("split") or [share] * node.n_outputs
-    parts = np.split(np.arange(x.shape[axis]), np.cumsum(lengths[: node.n_outputs - 1], dtype=int))
-    return [_take(x, part, axis) for part in parts]
+    return tensors.split(x, node.whole_numbers("split") or [share] * node.n_outputs, axis)
 
 
-def _concat(node: Node) -> Value:
-    parts, (axis,) = node.inputs, node.axes("axis") or [1]
-    affordable([sum(part.size for part in parts)])
-    flows = [part for part in parts if isinstance(part, Flow)]
-    if not flows:
-        return np.concatenate(parts, axis)
-    if len(parts) == 1:
-        return node.x
-    if len(flows) < len(parts):
-        raise ValueError("it joins constants to the features, which a chain cannot")
-    starts = np.cumsum([0] + [flow.formula.width for flow in flows])
-    rows = np.concatenate([flow.rows for flow in flows], axis)
-    labels = np.concatenate([f.labels() + at for f, at in zip(flows, starts, strict=False)], axis)
-    joined = algebra.side_by_side([flow.formula for flow in flows])
-    columns = flows[0].per_feature(rows, labels)
-    return replace(flows[0], rows=rows, formula=algebra.take(joined, columns))
+def _gather(node: Node) -> Value:
+    """A table whose rows an input picks is an embedding."""
+    table, indices = node.inputs
+    is_embedding = isinstance(indices, Flow) and table.ndim > 1
+    table = tensors.trained(table) if is_embedding else table
+    return tensors.take(table, _whole(indices), node.get("axis"))
+
+
+def _whole(indices: Value) -> Value:
+    if indices.dtype.kind not in "iu":
+        raise ValueError("its indices are not integers")
+    return indices
+
+
+def _array_feature_extractor(node: Node) -> Value:
+    x, indices = node.inputs
+    y = tensors.take(x, move(_whole(indices), np.ravel), -1)
+    return move(y, np.atleast_2d)
+
+
+def _feature_vectorizer(node: Node) -> Value:
+    """Each input's rows side by side, cut or padded with zeros to their stated widths."""
+    pieces = []
+    for x, width in zip(node.inputs, node.whole_numbers("inputdimensions"), strict=True):
+        x = move(x, lambda array: array.reshape(len(array) if array.ndim > 1 else 1, -1))
+        pieces.append(_cast(tensors.section(x, 1, 0, max(width, 0)), np.float32))
+        pieces.append(np.zeros(affordable((x.shape[0], max(width - x.shape[1], 0))), np.float32))
+    return tensors.concatenate(pieces, 1)
+
+
+def _one_hot(node: Node) -> Value:
+    depth, (off, on) = int(node.get("depth").item()), node.get("values")
+    index = move(_cast(node.x, np.int64), lambda array: array[..., None])
+    classes = np.arange(*affordable([depth]))
+    y = tensors.elementwise(
+        lambda i, k: np.where((i == k) | (i + depth == k), on, off), index, classes
+    )
+    return move(y, lambda array: np.moveaxis(array, -1, node.get("axis")))
+
+
+def _one_hot_encoder(node: Node) -> Value:
+    """A category that it must know, and does not, gives NaN."""
+    if (categories := node.get("cats_int64s")) is None:
+        raise ValueError("its categories are text; encode them first")
+    x = move(_cast(node.x, np.int64), lambda array: array[..., None])
+    y = tensors.elementwise(lambda i, k: np.where(i == k, 1.0, 0.0), x, np.array(categories))
+    if node.get("zeros"):
+        return y
+    return tensors.across(lambda hot: np.where(hot.sum(-1, keepdims=True) > 0, hot, np.nan), y)
+
+
+def _trilu(node: Node) -> Value:
+    x = node.x
+    if isinstance(x, Flow) and (x.spans_rows(-1) or x.spans_rows(-2)):
+        raise tensors.MixesRows
+    triangle = np.triu if node.get("upper") else np.tril
+    mask = triangle(np.ones(x.shape[-2:], bool), int(node.get("k", 0)))
+    return tensors.elementwise(np.where, mask, x, np.zeros((), x.dtype))
 
 
 def _range(node: Node) -> Array:
@@ -178,28 +169,33 @@ def _range(node: Node) -> Array:
 
 
 OPERATORS: dict[str, Callable[[Node], Any]] = {
-    "ai.onnx.ml.ArrayFeatureExtractor": lambda node: _take(
-        move(node.x, np.atleast_2d), node.get("Y").ravel(), -1
-    ),
+    "ai.onnx.ml.ArrayFeatureExtractor": _array_feature_extractor,
+    "ai.onnx.ml.FeatureVectorizer": _feature_vectorizer,
+    "ai.onnx.ml.OneHotEncoder": _one_hot_encoder,
     "ai.onnx.ml.ZipMap": lambda node: node.x,
     "Cast": _cast_to,
     "CastLike": _cast_like,
-    "Concat": _concat,
+    "Concat": lambda node: tensors.concatenate(node.inputs, node.get("axis", 1)),
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "Dropout": _dropout,
-    "Expand": _expand,
+    "Expand": lambda node: tensors.expand(node.x, node.whole_numbers("shape")),
     "Flatten": _flatten,
-    "Gather": lambda node: _take(node.x, node.get("indices"), node.get("axis")),
-    "Identity": lambda node: node.x,
+    "Gather": _gather,
+    "GatherElements": lambda node: tensors.take_along(
+        node.x, _whole(node.inputs[1]), node.get("axis")
+    ),
+    "Identity": _identity,
+    "OneHot": _one_hot,
     "Range": _range,
     "Reshape": _reshape,
-    "Shape": lambda node: _lengths(node.x)[node.get("start") : node.get("end")],
-    "Size": lambda node: np.array(math.prod(_lengths(node.x)), object),
+    "Shape": lambda node: np.array(lengths(node.x), object)[node.get("start") : node.get("end")],
+    "Size": lambda node: np.array(math.prod(lengths(node.x)), object),
     "Slice": _slice,
     "Split": _split,
     "Squeeze": lambda node: move(node.x, lambda array: array.squeeze(tuple(node.axes()) or None)),
-    "Tile": _tile,
-    "Transpose": lambda node: move(node.x, lambda array: array.transpose(node.get("perm"))),
+    "Tile": lambda node: tensors.tile(node.x, node.whole_numbers("repeats")),
+    "Transpose": lambda node: tensors.transpose(node.x, node.get("perm")),
+    "Trilu": _trilu,
     "Unsqueeze": _unsqueeze,
 }

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from autodispatch._interop.batched.tensors import Flow, Value
 from autodispatch._interop.limits import quoted
-from autodispatch._interop.onnx_graph.values import Flow, Value
 from autodispatch._interop.onnx_package import onnx
 from autodispatch._routes.places import Array
 
@@ -40,6 +40,10 @@ class Node:
     def x(self) -> Any:
         return self.inputs[0]
 
+    def operand(self, name: str) -> Any:
+        """An input that may be computed, or None if it is left out."""
+        return self._named_inputs.get(name)
+
     def get(self, name: str, default: Any = None) -> Any:
         """An attribute or a constant input: many began as one and are now the other."""
         if (value := self._named_inputs.get(name)) is not None:
@@ -61,5 +65,5 @@ class Node:
 
 def constant(value: Value, name: str) -> Array:
     if isinstance(value, Flow):
-        raise ValueError(f"its {name} depends on the input, and a chain's is fixed")
+        raise ValueError(f"its {name} depends on the input, and must be fixed")
     return value

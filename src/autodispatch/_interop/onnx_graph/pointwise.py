@@ -1,21 +1,18 @@
-"""The operators that work element by element: on constants by NumPy, on flows by the algebra."""
+"""The operators that work element by element."""
 
 import math
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from scipy import special
 
+from autodispatch._graph.node import Node as GraphNode
+from autodispatch._graph.tracing import functions
 from autodispatch._interop import limits
-from autodispatch._interop.assembly import batch_norm
-from autodispatch._interop.onnx_graph import algebra
-from autodispatch._interop.onnx_graph.algebra import apply
-from autodispatch._interop.onnx_graph.node import Node, constant
-from autodispatch._interop.onnx_graph.sums import Sum, uniform
-from autodispatch._interop.onnx_graph.values import (
+from autodispatch._interop.batched import formulas
+from autodispatch._interop.batched.recording import recording
+from autodispatch._interop.batched.tensors import (
     NEEDS_BATCH_SIZE,
     Flow,
     Free,
@@ -23,22 +20,68 @@ from autodispatch._interop.onnx_graph.values import (
     elementwise,
     holds_sizes,
     move,
+    trained,
 )
-from autodispatch._routes.places import Array
+from autodispatch._interop.onnx_graph.node import Node, constant
+
+#: How far into a product the gain of a normalisation is looked for.
+_FACTOR_DEPTH = 4
 
 
-def _divide(p: Array, q: Array) -> Array:
+def _divide(p: Any, q: Any) -> Any:
+    if isinstance(q, np.ndarray) and not isinstance(p, np.ndarray) and not q.all():
+        raise ValueError("it divides by zero")
     if "f" in (p.dtype.kind, q.dtype.kind):
         return p / q
-    return (p - np.fmod(p, q)) // q  # Towards zero.
+    return (p - formulas.fmod(p, q)) // q  # Towards zero.
+
+
+def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    if condition.dtype != bool:
+        raise ValueError("its condition is not boolean")
+    return np.where(condition, if_true, if_false)
+
+
+def _power(p: Any, q: Any) -> Any:
+    return np.power(p, q).astype(p.dtype)
+
+
+_NAMED_ALIKE = (
+    *("Abs", "Acos", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Erfc", "Exp"),
+    *("Floor", "HardSwish", "IsNaN", "Log", "Mish", "Neg", "Reciprocal", "Relu", "Round"),
+    *("Sigmoid", "Sign", "Sin", "Sinh", "Sqrt", "Tan", "Tanh"),
+)
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    **{name: formulas.UNARY[name.lower()] for name in _NAMED_ALIKE},
+    "Add": np.add,
+    "And": np.logical_and,
+    "Div": _divide,
+    "Equal": np.equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Max": np.maximum,
+    "Min": np.minimum,
+    "Mul": np.multiply,
+    "Not": np.logical_not,
+    "Or": np.logical_or,
+    "Pow": _power,
+    "Softplus": functions.softplus,
+    "Softsign": lambda z: z / (1 + abs(z)),
+    "Sub": np.subtract,
+    "Where": _where,
+    "Xor": np.logical_xor,
+}
 
 
 def _on_sizes(name: str, *numbers: Any) -> Any:
     """One element of a result. Of a free size, all that is known is that it is positive."""
     p, q = numbers[:2]
     if name == "Where":
-        return q if p else numbers[2]
-    if isinstance(p, int) and isinstance(q, int):
+        if not isinstance(p, Free):
+            return q if p else numbers[2]
+    elif isinstance(p, int) and isinstance(q, int):
         is_free = isinstance(p, Free) or isinstance(q, Free)
         if name == "Mul":
             return p * q
@@ -49,63 +92,50 @@ def _on_sizes(name: str, *numbers: Any) -> Any:
     raise ValueError(NEEDS_BATCH_SIZE)
 
 
-def _not(p: Sum) -> Sum:
-    return p.constant(1) - p
-
-
-#: For each operator, what it does to constants and what it does to formulas.
-_RULES: dict[str, tuple[Callable[..., Any], Callable[..., Sum] | None]] = {
-    "Abs": (np.abs, lambda z: apply("leaky_relu", z, -1.0)),
-    "Add": (np.add, algebra.plus),
-    "And": (np.logical_and, None),
-    "Ceil": (np.ceil, None),
-    "Cos": (np.cos, lambda z: apply("sin", z + z.constant(math.pi / 2))),
-    "Div": (_divide, lambda p, q: algebra.multiply(p, algebra.reciprocal(q))),
-    "Equal": (np.equal, algebra.same),
-    "Erf": (special.erf, algebra.erf),
-    "Erfc": (special.erfc, lambda z: _not(algebra.erf(z))),
-    "Exp": (np.exp, algebra.exp),
-    "Floor": (np.floor, None),
-    "Greater": (np.greater, lambda p, q: apply("above", p - q)),
-    "GreaterOrEqual": (np.greater_equal, lambda p, q: apply("from", p - q)),
-    "IsNaN": (np.isnan, partial(apply, "is_nan")),
-    "Less": (np.less, lambda p, q: _not(apply("from", p - q))),
-    "LessOrEqual": (np.less_equal, lambda p, q: _not(apply("above", p - q))),
-    "Log": (np.log, algebra.log),
-    "Max": (np.maximum, algebra.maximum),
-    "Min": (np.minimum, algebra.minimum),
-    "Mul": (np.multiply, algebra.multiply),
-    "Neg": (np.negative, operator.neg),
-    "Not": (np.logical_not, _not),
-    "Or": (np.logical_or, None),
-    "Pow": (lambda p, q: np.power(p, q).astype(p.dtype), algebra.power),
-    "Reciprocal": (np.reciprocal, algebra.reciprocal),
-    "Relu": (lambda z: np.maximum(z, 0), partial(apply, "relu")),
-    "Sigmoid": (special.expit, partial(apply, "sigmoid")),
-    "Sin": (np.sin, partial(apply, "sin")),
-    "Softplus": (lambda z: np.logaddexp(z, 0), partial(apply, "softplus")),
-    "Sqrt": (np.sqrt, None),
-    "Sub": (np.subtract, operator.sub),
-    "Tanh": (np.tanh, partial(apply, "tanh")),
-    "Where": (np.where, algebra.where),
-}
-
-
 def compute(name: str, *operands: Any) -> Value:
     """The ONNX operator `name`, with NumPy's broadcasting."""
-    on_constants, on_formulas = _RULES[name]
-    if any(isinstance(each, Flow) for each in operands):
-        if on_formulas is None:
-            raise ValueError("a chain has no such activation")
-        return elementwise(on_formulas, *operands)
-    shape = np.broadcast_shapes(*map(np.shape, operands))
-    if math.prod(shape) > max(map(np.size, operands)):
-        limits.affordable(shape)
-    if any(map(holds_sizes, operands)):
+    if any(map(holds_sizes, operands)) and not any(isinstance(x, Flow) for x in operands):
+        shape = np.broadcast_shapes(*map(np.shape, operands))
         limits.at_most(math.prod(shape), limits.MAX_SIZES, "sizes in a shape")
         on_sizes = np.frompyfunc(partial(_on_sizes, name), len(operands), 1)
         return np.asarray(on_sizes(*operands), object)
-    return np.asarray(on_constants(*operands))
+    if name in ("Add", "Mul", "Sub"):
+        p, q = operands
+        operands = _weighed(p, name, q), _weighed(q, name, p)
+    return elementwise(_FORMULAS[name], *operands)
+
+
+def _weighed(x: Value, name: str, other: Value) -> Value:
+    """x as trained weights, if it is a layer's bias or a normalisation's gain or bias.
+
+    A file does not mark them. Any other constant in arithmetic is a scaling, and stays fixed.
+    """
+    if isinstance(x, Flow) or not isinstance(other, Flow) or holds_sizes(x):
+        return x
+    factors = [*_factors(other.node, _FACTOR_DEPTH)]
+    if name == "Mul":
+        is_weight = x.size > 1 and any(_is_spread(each) for each in factors)
+    elif (first := other.node.args[0] if other.node.op == "join" else other.node).op == "dense":
+        is_weight = name == "Add" and x.size == first.width
+    else:
+        is_weight = x.size > 1 and any(map(recording().weight_of, factors))
+    return trained(x) if is_weight else x
+
+
+def _factors(node: GraphNode, depth: int) -> Iterator[GraphNode]:
+    yield node
+    if depth and node.op in ("multiply", "divide", "broadcast", "section", "gather", "join"):
+        for each in node.args[: 1 if node.op == "join" else 2]:
+            yield from _factors(each, depth - 1)
+
+
+def _is_spread(node: GraphNode) -> bool:
+    """Whether it is the root of a sum of squares, perhaps averaged and with an epsilon."""
+    if node.op != "sqrt":
+        return False
+    while node.op in ("sqrt", "add", "multiply", "divide", "maximum", "subtract", "join"):
+        node = node.args[node.args[0].op in ("literal", "constant")]
+    return node.op in ("sum", "gather")
 
 
 def _plain(name: str, node: Node) -> Value:
@@ -121,103 +151,81 @@ def _folded(name: str, node: Node) -> Value:
     return reduce(partial(compute, name), node.inputs)
 
 
-def _activation(rule: Callable[[Node, Sum], Sum]) -> Callable[[Node], Flow]:
-    def run(node: Node) -> Flow:
-        if not isinstance(node.x, Flow):
-            raise ValueError("it is applied to a constant; fold that before exporting")
-        return elementwise(partial(rule, node), node.x)
-
-    return run
+def _activation(formula: Callable[..., Any], *attributes: str) -> Callable[[Node], Value]:
+    return lambda node: elementwise(lambda z: formula(z, *map(node.get, attributes)), node.x)
 
 
-def _stretched(function: str, z: Sum, stretch: float, a: float = 0.0) -> Sum:
-    """stretch * f(z / stretch)."""
-    return apply(function, z.times(1 / stretch), a).times(stretch)
+def _prelu(node: Node) -> Value:
+    x, slope = node.inputs
+    if not isinstance(slope, Flow) and not np.ptp(slope) and slope.ndim <= x.ndim:
+        return elementwise(formulas.leaky_relu, x, slope.flat[0])
+    if node.version < 7 and slope.ndim == 1:  # Its slopes were then for axis 1.
+        slope = move(slope, lambda array: array.reshape(-1, *[1] * (x.ndim - 2)))
+    return elementwise(formulas.leaky_relu, x, trained(slope))
 
 
-def _prelu(node: Node, z: Sum) -> Sum:
-    if (slope := uniform(node.get("slope").astype(np.float64))) is None:
-        raise ValueError("it has a slope for each feature, and LeakyReLU has one for all")
-    return apply("leaky_relu", z, slope)
-
-
-def _celu(node: Node, z: Sum) -> Sum:
-    if node.get("alpha") <= 0:
-        raise ValueError("its alpha is not positive")
-    return _stretched("elu", z, node.get("alpha"), 1.0)
-
-
-def _gelu(node: Node, z: Sum) -> Sum:
-    if node.get("approximate") != b"none":
-        raise ValueError("it is the tanh approximation, and our gelu is the exact one")
-    return apply("gelu", z)
-
-
-def _thresholded_relu(node: Node, z: Sum) -> Sum:
-    if node.get("alpha"):
-        raise ValueError("it jumps at its threshold, and a chain is continuous")
-    return apply("relu", z)
+def _thresholded_relu(z: Any, alpha: float) -> Any:
+    return np.where(z > alpha, z, 0.0) if alpha else functions.relu(z)
 
 
 def _clip(node: Node) -> Value:
-    x = node.x
-    for name, bound in (("Max", node.get("min")), ("Min", node.get("max"))):
-        if bound is not None:
-            x = compute(name, x, bound)
-    return x
+    low, high = (
+        node.get(name) if node.version < 11 else node.operand(name) for name in ("min", "max")
+    )
+    return formulas.clip(node.x, low, high)
 
 
-def _hard_sigmoid(node: Node) -> Value:
-    return compute("Min", compute("Relu", _affine(node.x, node.get("alpha"), node.get("beta"))), 1)
-
-
-def _mod(node: Node) -> Array:
-    p, q = (constant(each, "operand") for each in node.inputs)
-    limits.affordable(np.broadcast_shapes(p.shape, q.shape))
-    return np.asarray(np.fmod(p, q) if node.get("fmod") else np.mod(p, q))
-
-
-def _affine(x: Value, mul: Any, add: Any) -> Value:
-    if isinstance(x, Flow):
-        return elementwise(lambda z, m, a: z.times(m.offset) + a, x, mul, add)
-    return compute("Add", compute("Mul", x, mul), add)
+def _is_inf(z: Any, negative: int, positive: int) -> Any:
+    return ((z == -np.inf) & bool(negative)) | ((z == np.inf) & bool(positive))
 
 
 def _batch_normalization(node: Node) -> Value:
     if node.get("training_mode") or not node.get("is_test", 1) or node.n_outputs > 1:
         raise ValueError("it is in training mode; export the model in evaluation mode")
-    x, *statistics = node.inputs
-    gain, shift, mean, variance = (constant(each, "statistic") for each in statistics)
-    if len({each.shape for each in statistics}) > 1:
+    x, gain, bias, *statistics = node.inputs
+    mean, variance = (constant(each, "statistic") for each in statistics)
+    if len({each.shape for each in node.inputs[1:]}) > 1:
         raise ValueError("its statistics differ in shape")
-    shape = gain.shape + (1,) * (x.ndim - 1 - gain.ndim)  # Channels are on axis 1.
-    step = batch_norm(mean, variance, node.get("epsilon"), gain, shift)
-    return _affine(x, step.mul.reshape(shape), step.add.reshape(shape))
+    if isinstance(x, Flow):
+        gain, bias = trained(gain), trained(bias)
+    return formulas.batch_norm(x, mean, variance, node.get("epsilon"), gain, bias)
 
 
 def _scaler(node: Node) -> Value:
-    return _affine(compute("Sub", node.x, np.array(node.get("offset", 0))), node.get("scale", 1), 0)
+    offset, scale = np.array(node.get("offset", 0.0)), np.array(node.get("scale", 1.0))
+    return elementwise(lambda z, m, k: (z - m) * k, node.x, offset, scale)
+
+
+def _imputer(node: Node) -> Value:
+    kind = "float" if node.get("imputed_value_floats") else "int64"
+    missing, values = node.get(f"replaced_value_{kind}"), node.get(f"imputed_value_{kind}s")
+    return elementwise(
+        lambda z, value: np.where(np.isnan(z) if np.isnan(missing) else z == missing, value, z),
+        node.x,
+        np.array(values),
+    )
 
 
 OPERATORS: dict[str, Callable[[Node], Any]] = {
-    **{name: partial(_plain, name) for name in _RULES},
+    **{name: partial(_plain, name) for name in _FORMULAS},
+    "ai.onnx.ml.Binarizer": _activation(lambda z, edge: np.where(z > edge, 1.0, 0.0), "threshold"),
+    "ai.onnx.ml.Imputer": _imputer,
     "ai.onnx.ml.Scaler": _scaler,
     "BatchNormalization": _batch_normalization,
-    "Celu": _activation(_celu),
+    "Celu": _activation(formulas.celu, "alpha"),
     "Clip": _clip,
-    "Elu": _activation(lambda node, z: apply("elu", z, node.get("alpha"))),
-    "Gelu": _activation(_gelu),
-    "HardSigmoid": _hard_sigmoid,
-    "LeakyRelu": _activation(lambda node, z: apply("leaky_relu", z, node.get("alpha"))),
+    "Elu": _activation(functions.elu, "alpha"),
+    "Gelu": _activation(lambda z, how: formulas.gelu(z, how.decode()), "approximate"),
+    "HardSigmoid": _activation(formulas.hard_sigmoid, "alpha", "beta"),
+    "IsInf": _activation(_is_inf, "detect_negative", "detect_positive"),
+    "LeakyRelu": _activation(formulas.leaky_relu, "alpha"),
     "Max": partial(_folded, "Max"),
-    "Mean": lambda node: _affine(_folded("Add", node), 1 / len(node.inputs), 0),
+    "Mean": lambda node: compute("Mul", _folded("Add", node), np.array(1 / len(node.inputs))),
     "Min": partial(_folded, "Min"),
-    "Mod": _mod,
-    "PRelu": _activation(_prelu),
-    "Selu": _activation(
-        lambda node, z: apply("elu", z, node.get("alpha")).times(node.get("gamma"))
-    ),
+    "Mod": lambda node: elementwise(formulas.fmod if node.get("fmod") else np.mod, *node.inputs),
+    "PRelu": _prelu,
+    "Selu": _activation(lambda z, a, gamma: functions.elu(z, a) * gamma, "alpha", "gamma"),
     "Sum": partial(_folded, "Add"),
-    "Swish": _activation(lambda node, z: _stretched("silu", z, 1 / node.get("alpha"))),
-    "ThresholdedRelu": _activation(_thresholded_relu),
+    "Swish": _activation(lambda z, a: functions.silu(z * a) * (1 / a), "alpha"),
+    "ThresholdedRelu": _activation(_thresholded_relu, "alpha"),
 }

@@ -1,61 +1,18 @@
-"""The operators that combine a row's features: matrix products, reductions and softmax."""
+"""The operators that combine a row's features: products, reductions and normalisations."""
 
-import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from autodispatch._interop.assembly import Linear
-from autodispatch._interop.limits import MAX_PRODUCTS, affordable, at_most
-from autodispatch._interop.onnx_graph import algebra
-from autodispatch._interop.onnx_graph.node import Node, constant
+from autodispatch._graph.tracing import functions
+from autodispatch._interop.batched import formulas, products, tensors
+from autodispatch._interop.batched.tensors import Flow, Value, elementwise, move, trained
+from autodispatch._interop.onnx_graph.node import Node
 from autodispatch._interop.onnx_graph.pointwise import compute
-from autodispatch._interop.onnx_graph.sums import Sum
-from autodispatch._interop.onnx_graph.values import Flow, Value, move
-from autodispatch._routes.places import Array
 
-Letters = list[str]
-
-
-def _contract(p: Value, p_axes: Letters, q: Value, q_axes: Letters, result: Letters) -> Value:
-    """Einstein summation of two operands. An axis that both keep must have length 1 in W."""
-    if isinstance(q, Flow):
-        p, p_axes, q, q_axes = q, q_axes, p, p_axes
-    w = constant(q, "weight matrix")
-    shared = [a for a in q_axes if a in p_axes and a in result]
-    if any(w.shape[q_axes.index(a)] != 1 for a in shared):
-        raise ValueError("it has several matrices for different parts of its input")
-    w, q_axes = w.squeeze(tuple(map(q_axes.index, shared))), [a for a in q_axes if a not in shared]
-    summed = [a for a in p_axes if a in q_axes]
-    new = [a for a in q_axes if a not in summed]
-    have = [a for a in p_axes if a not in summed] + new
-    if sorted(have) != sorted(result) or len({*p_axes}) != p.ndim or len({*q_axes}) != w.ndim:
-        raise ValueError("it is not a product of its input with a matrix")
-    w, axes = w.transpose([q_axes.index(a) for a in summed + new]), list(map(p_axes.index, summed))
-    y: Value
-    if isinstance(p, Flow):
-        y = p.times(axes, w)
-    else:
-        affordable([n for i, n in enumerate(p.shape) if i not in axes] + [*w.shape[len(axes) :]])
-        n_products = p.size * math.prod(w.shape[len(axes) :])
-        at_most(n_products, MAX_PRODUCTS, "multiplications in a product of constants")
-        y = np.tensordot(p, w, (axes, range(len(axes))))
-    return move(y, lambda array: array.transpose(list(map(have.index, result))))
-
-
-def _stack_axes(count: int) -> Letters:
-    """Names for leading axes, which broadcasting aligns from the right."""
-    return [str(axis) for axis in range(-count, 0)]
-
-
-def _matmul(p: Value, q: Value) -> Value:
-    p_axes = [*_stack_axes(p.ndim - 2), "i", "k"][-p.ndim :]
-    q_axes = [*_stack_axes(q.ndim - 2), "k", "j"] if q.ndim > 1 else ["k"]
-    result = _stack_axes(max(p.ndim, q.ndim) - 2) + ["i"] * (p.ndim > 1) + ["j"] * (q.ndim > 1)
-    return _contract(p, p_axes, q, q_axes, result)
+_matmul = partial(products.matmul, weigh=trained)
 
 
 def _gemm(node: Node) -> Value:
@@ -74,27 +31,8 @@ def _gemm(node: Node) -> Value:
     return compute("Add", y, _scaled(bias[0], beta))
 
 
-def _scaled(x: Value, factor: Array) -> Value:
-    return x if factor == 1 else compute("Mul", x, factor)
-
-
-def _einsum(node: Node) -> Value:
-    operands, arrow, result = node.get("equation").decode().replace(" ", "").partition("->")
-    if len(node.inputs) != 2:
-        raise ValueError("it is not a product of its input with a matrix")
-
-    def letters(term: str, n_stacked: int) -> Letters:
-        before, dots, after = term.partition("...")
-        return [*before, *_stack_axes(n_stacked if dots else 0), *after]
-
-    (p, q), terms = node.inputs, operands.split(",")
-    counts = [x.ndim - len(term.replace(".", "")) for x, term in zip((p, q), terms, strict=True)]
-    if not arrow:
-        result = "..." + "".join(
-            sorted(a for a in operands if a.isalpha() and operands.count(a) == 1)
-        )
-    p_axes, q_axes = map(letters, terms, counts)
-    return _contract(p, p_axes, q, q_axes, letters(result, max(counts)))
+def _scaled(x: Value, factor: Any) -> Value:
+    return x if factor == 1 else elementwise(np.multiply, x, factor)
 
 
 def _conv(node: Node) -> Value:
@@ -105,9 +43,9 @@ def _conv(node: Node) -> Value:
     is_spread = is_padded or any(gap != 1 for gap in node.get("dilations", ()))
     is_point = w.shape[2:] == ones and not any(node.get("pads", ()))
     if w.shape[1:] != x.shape[1:] or node.get("group") != 1 or (is_spread and not is_point):
-        raise ValueError("a chain has no convolutions, unless the kernel covers the whole input")
-    inner = _stack_axes(x.ndim - 1)
-    y = _contract(x, ["n", *inner], w, ["m", *inner], ["n", "m"])
+        raise ValueError("a convolution converts only if its kernel covers the whole input")
+    inner = products.stack_axes(x.ndim - 1)
+    y = products.contract(x, ["n", *inner], w, ["m", *inner], ["n", "m"], trained)
     y = y if b is None else compute("Add", y, b)
     return move(y, lambda array: array.reshape(array.shape + ones))
 
@@ -120,45 +58,106 @@ def _linear_regressor(node: Node) -> Value:
     return compute("Add", y, np.array(node.get("intercepts") or 0.0))
 
 
-def _total(x: Sum, weight: float = 1.0) -> Sum:
-    return algebra.linear(x, Linear(np.full((x.width, 1), weight), incidental=True))
-
-
-def _reduce(
-    on_constants: Callable[..., Any], on_formulas: Callable[[Sum], Sum] | None, node: Node
-) -> Value:
-    x, axes, keeps = node.x, tuple(node.axes()), bool(node.get("keepdims"))
+def _reduce(function: Callable[..., Any], node: Node) -> Value:
+    x, axes, keeps = node.x, node.axes(), bool(node.get("keepdims"))
     if not axes and not node.get("noop_with_empty_axes"):
-        axes = tuple(range(x.ndim))
-    if not isinstance(x, Flow):
-        return np.array(on_constants(x, axis=axes, keepdims=keeps), x.dtype)
-    if on_formulas is None:
-        raise ValueError("a chain can only add features up")
-    if any(x.shape[axis] > 1 for axis in axes):
-        x = replace(x, rows=x.collapsed(axes), formula=on_formulas(x.formula))
-    return x if keeps else move(x, lambda array: array.squeeze(axes))
+        axes = [*range(x.ndim)]
+    if not isinstance(x, Flow):  # It may be a shape, with the batch's size in it.
+        return np.array(function(x, axis=tuple(axes), keepdims=keeps), x.dtype)
+    if function in (np.sum, np.mean, np.max) and all(x.shape[axis] == 1 for axis in axes):
+        return x if keeps else move(x, lambda array: array.squeeze(tuple(axes)))
+    y = tensors.reduce(function, x, axes, keeps)
+    return y if x.dtype.kind == "f" else elementwise(lambda z: z.astype(x.dtype), y)
 
 
-def _over_features(rule: Callable[[Sum], Sum], node: Node) -> Flow:
-    x, (axis,) = node.x, node.axes("axis")
-    if not isinstance(x, Flow):
-        raise ValueError("it is applied to a constant; fold that before exporting")
-    # Before opset 13 it covered every axis from `axis` on.
-    x.collapsed([axis] if node.version >= 13 else range(axis, x.ndim))
-    return replace(x, formula=rule(x.formula))
+def _position(function: Callable[..., Any], node: Node) -> Value:
+    def last(z: Any, **over: Any) -> Any:
+        return z.shape[-1] - 1 - function(np.flip(z, -1), **over)
+
+    chosen = last if node.get("select_last_index") else function
+    return tensors.reduce(chosen, node.x, node.axes("axis"), bool(node.get("keepdims")))
 
 
+def _over_axis(formula: Callable[[Any], Any], node: Node) -> Value:
+    """Before opset 13 it covered every axis from `axis` on."""
+    (axis,) = node.axes("axis")
+    return tensors.along(
+        formula, node.x, [axis] if node.version >= 13 else range(axis, node.x.ndim)
+    )
+
+
+def _hardmax(z: Any) -> Any:
+    return np.where(np.argmax(z, axis=-1, keepdims=True) == np.arange(z.shape[-1]), 1.0, 0.0)
+
+
+def _cumsum(node: Node) -> Value:
+    def sums(z: Any) -> Any:
+        z = np.flip(z, -1) if node.get("reverse") else z
+        if node.get("exclusive"):
+            z = np.concatenate([np.zeros_like(z[:, :1]), z[:, :-1]], -1)
+        return np.flip(np.cumsum(z, -1), -1) if node.get("reverse") else np.cumsum(z, -1)
+
+    return tensors.along(sums, node.x, node.axes("axis"))
+
+
+def _normalised(z: Any, size: Any) -> Any:
+    return np.where(size == 0, z, z / size)
+
+
+def _lp_normalization(node: Node) -> Value:
+    def formula(z: Any) -> Any:
+        return _normalised(z, np.linalg.norm(z, node.get("p"), -1, True))
+
+    return tensors.along(formula, node.x, node.axes("axis"))
+
+
+def _normalizer(node: Node) -> Value:
+    def formula(z: Any) -> Any:
+        if (norm := node.get("norm")) == b"MAX":
+            return _normalised(z, z.max(-1, keepdims=True))
+        return _normalised(z, np.linalg.norm(z, {b"L1": 1, b"L2": 2}[norm], -1, True))
+
+    return tensors.across(formula, node.x)
+
+
+def _layer_normalization(node: Node) -> Value:
+    x, (axis,), bias = node.x, node.axes("axis"), node.operand("B")
+    gain, bias = trained(node.operand("Scale")), None if bias is None else trained(bias)
+    return formulas.layer_norm(x, x.ndim - axis, gain, bias, node.get("epsilon"))
+
+
+def _rms_normalization(node: Node) -> Value:
+    (x, gain), (axis,) = node.inputs, node.axes("axis")
+    return formulas.rms_norm(x, x.ndim - axis, trained(gain), node.get("epsilon"))
+
+
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "L1": lambda z, **over: np.sum(abs(z), **over),
+    "L2": lambda z, **over: np.sqrt(np.sum(z * z, **over)),
+    "LogSum": lambda z, **over: np.log(np.sum(z, **over)),
+    "LogSumExp": functions.logsumexp,
+    "Max": np.max,
+    "Mean": np.mean,
+    "Min": np.min,
+    "Prod": np.prod,
+    "Sum": np.sum,
+    "SumSquare": lambda z, **over: np.sum(z * z, **over),
+}
 OPERATORS: dict[str, Callable[[Node], Any]] = {
+    **{f"Reduce{name}": partial(_reduce, function) for name, function in _REDUCTIONS.items()},
     "ai.onnx.ml.LinearRegressor": _linear_regressor,
+    "ai.onnx.ml.Normalizer": _normalizer,
+    "ArgMax": partial(_position, np.argmax),
+    "ArgMin": partial(_position, np.argmin),
     "Conv": _conv,
-    "Einsum": _einsum,
+    "CumSum": _cumsum,
+    "Einsum": lambda node: products.einsum(node.get("equation").decode(), node.inputs, trained),
     "Gemm": _gemm,
-    "LogSoftmax": partial(_over_features, partial(algebra.apply, "log_softmax")),
+    "Hardmax": partial(_over_axis, _hardmax),
+    "LayerNormalization": _layer_normalization,
+    "LogSoftmax": partial(_over_axis, formulas.log_softmax),
+    "LpNormalization": _lp_normalization,
     "MatMul": lambda node: _matmul(*node.inputs),
-    "ReduceL2": partial(_reduce, np.linalg.vector_norm, None),
-    "ReduceMax": partial(_reduce, np.max, algebra.row_maximum),
-    "ReduceMean": partial(_reduce, np.mean, lambda x: _total(x, 1 / x.width)),
-    "ReduceProd": partial(_reduce, np.prod, None),
-    "ReduceSum": partial(_reduce, np.sum, _total),
-    "Softmax": partial(_over_features, algebra.softmax),
+    "RMSNormalization": _rms_normalization,
+    "Softmax": partial(_over_axis, formulas.softmax),
 }

@@ -28,8 +28,21 @@ class Source:
             raise ValueError("it names no opset; it is truncated or damaged")
         limits.at_most(len(self.model.graph.node), limits.MAX_NODES, "nodes")
 
+    @cached_property
+    def has_halves(self) -> bool:
+        """Whether it stores, takes or gives any float16."""
+        graph = self.model.graph
+        stored = *graph.initializer, *(each.t for node in graph.node for each in node.attribute)
+        declared = (each.type.tensor_type.elem_type for each in (*graph.input, *graph.output))
+        return onnx.TensorProto.FLOAT16 in (*(each.data_type for each in stored), *declared)
+
     def decode(self, tensor: Any) -> Array:
-        """Its values. They are counted against its shape before anything of that shape is made."""
+        """Its values, with float16 as float32."""
+        values = self._stored(tensor)
+        return values.astype(np.float32) if values.dtype == np.float16 else values
+
+    def _stored(self, tensor: Any) -> Array:
+        """They are counted against its shape before anything of that shape is made."""
         try:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
             if dtype.kind not in "fiub" or dtype.isbuiltin != 1:

@@ -8,12 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodispatch._interop.assembly import Linear, Step
+from autodispatch._models.parts.layers import Clip
 from autodispatch._routes.places import Array
 
 #: Coefficients are float64. Two that differ by less than this share of their size are equal.
 _ROUNDING = 1e-14
 #: The longest spelling of an activation has half as many.
 _MAX_TERMS = 16
+
+
+class NoChain(ValueError):
+    """The formula has left what a chain can compute, for good."""
 
 
 class Steps(NamedTuple):
@@ -33,6 +38,7 @@ class Term:
     to: Sum | None = None
     constant: float = 0.0
     linear: Linear | None = None
+    clip: Clip | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -75,7 +81,7 @@ class Sum:
         for term, coefficient in other.terms.items():
             terms[term] = cancelling(terms.get(term, 0), coefficient)
         if len(terms) > _MAX_TERMS:
-            raise ValueError("it adds up many branches, and a chain has one")
+            raise NoChain
         return Sum(terms, cancelling(self.offset, other.offset)).times(1)
 
     def __neg__(self) -> Sum:

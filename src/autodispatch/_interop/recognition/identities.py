@@ -10,7 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from autodispatch._interop.onnx_graph.sums import Sum, Term, cancelling, equal, line, ratio, uniform
+from autodispatch._interop.recognition.sums import (
+    Sum,
+    Term,
+    cancelling,
+    equal,
+    line,
+    ratio,
+    uniform,
+)
 
 Mix = dict[str, Any]
 

@@ -8,10 +8,20 @@ import numpy as np
 from autodispatch._graph.pointwise import SOFTPLUS_LINEAR_FROM
 from autodispatch._interop.assembly import Linear
 from autodispatch._interop.limits import MAX_BRANCH_TERMS, affordable, at_most
-from autodispatch._interop.onnx_graph import identities
-from autodispatch._interop.onnx_graph.identities import Mix, arguments, expand
-from autodispatch._interop.onnx_graph.lowering import activation, lower, then
-from autodispatch._interop.onnx_graph.sums import Steps, Sum, Term, equal, line, ratio, uniform
+from autodispatch._interop.recognition import identities
+from autodispatch._interop.recognition.identities import Mix, arguments, expand
+from autodispatch._interop.recognition.lowering import activation, lower, then
+from autodispatch._interop.recognition.sums import (
+    NoChain,
+    Steps,
+    Sum,
+    Term,
+    equal,
+    line,
+    ratio,
+    uniform,
+)
+from autodispatch._models.parts.layers import Clip
 from autodispatch._programs.activations import SOFTMAX
 from autodispatch._routes.places import Array
 
@@ -82,6 +92,8 @@ def take(y: Sum, columns: Array) -> Sum:
             return Sum({term: np.ones(len(columns))}, np.zeros(len(columns)))
         if identities.is_elementwise(term):
             return _term(term.function, from_sum(_argument(term)), term.constant)
+        if term.clip:
+            return clip(from_sum(_argument(term)), *term.clip.values(term.width)[:, columns])
         affordable((term.width, len(columns)))
         w = np.equal.outer(np.arange(term.width), columns).astype(np.float64)
         return linear(Sum.of(term), Linear(w, incidental=True))
@@ -110,10 +122,7 @@ def multiply(p: Sum, q: Sum) -> Sum:
             return _rebuild(mix, z)
     if found := _as_softmax(p, q) or _as_softmax(q, p):
         return found
-    raise ValueError(
-        "it multiplies or divides two values that depend on the input, and the result is none of "
-        "our activations (our gelu is the exact one, not the tanh approximation)"
-    )
+    raise NoChain
 
 
 def _as_softmax(numerator: Sum, factor: Sum) -> Sum | None:
@@ -138,11 +147,6 @@ def softmax(z: Sum) -> Sum:
 
 def row_maximum(z: Sum) -> Sum:
     return Sum.of(Term("maximum", 1, None, z))
-
-
-def exp(y: Sum) -> Sum:
-    term = y.bare("log_softmax")
-    return softmax(_argument(term)) if term else apply("exp", y)
 
 
 def _one_plus_exp(y: Sum) -> Sum | None:
@@ -177,20 +181,25 @@ def erf(y: Sum) -> Sum:
     return apply("cdf", y.times(math.sqrt(2))).times(2) - y.constant(1)
 
 
-def power(base: Sum, exponent: Sum) -> Sum:
-    if exponent.terms or uniform(exponent.offset) not in (1, -1):
-        raise ValueError(
-            "a chain has no powers (our gelu is the exact one, not the tanh approximation)"
-        )
-    return base if exponent.offset[0] == 1 else reciprocal(base)
+def clip(y: Sum, low: Array, high: Array) -> Sum:
+    """Between fixed bounds. A lone bound of zero is a relu, which may be part of an activation."""
+    low, high = np.where(low > -_NO_BOUND, low, -np.inf), np.where(high < _NO_BOUND, high, np.inf)
+    if not y.terms:
+        return y.constant(np.clip(y.offset, low, high))
+    if (term := y.bare("clip")) and term.clip:
+        y, (low, high) = _argument(term), np.clip(term.clip.values(y.width), low, high)
+    if (high == np.inf).all() and (not low.any() or (low == -np.inf).all()):
+        return y if low.any() else apply("relu", y)
+    if (low == -np.inf).all() and not high.any():
+        return -apply("relu", -y)
+    bounds = np.minimum(low, high), high
+    layer = Clip(*(each[0] if (each == each[0]).all() else each for each in bounds))
+    return Sum.of(Term("clip", y.width, then(lower(y), layer), y, clip=layer))
 
 
 def _check_bound(y: Sum) -> None:
     if not y.terms and not np.all(abs(y.offset) <= _LARGEST_BOUND):
-        raise ValueError(
-            f"it clips at {abs(y.offset).max():g}, and relu layers can do that without losing "
-            f"precision only up to {_LARGEST_BOUND}"
-        )
+        raise NoChain
 
 
 def maximum(p: Sum, q: Sum) -> Sum:
@@ -209,7 +218,7 @@ def minimum(p: Sum, q: Sum) -> Sum:
 def same(p: Sum, q: Sum) -> Sum:
     """p == q, which exporters write as a test that p is not NaN."""
     if p is not q:
-        raise ValueError("a chain cannot test its values for equality")
+        raise NoChain
     return p.constant(1) - _term("is_nan", p)
 
 

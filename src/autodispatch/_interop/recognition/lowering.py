@@ -2,21 +2,17 @@
 
 import numpy as np
 
-from autodispatch._interop.assembly import Affine, Linear, Step
+from autodispatch._interop.assembly import Affine, Linear, Step, activation_of
 from autodispatch._interop.limits import MAX_BRANCH_TERMS, affordable
-from autodispatch._interop.onnx_graph.identities import Mix, arguments, expand
-from autodispatch._interop.onnx_graph.sums import Steps, Sum, Term, cancelling, equal, uniform
+from autodispatch._interop.recognition.identities import Mix, arguments, expand
+from autodispatch._interop.recognition.sums import Steps, Sum, Term, cancelling, equal, uniform
 from autodispatch._models.parts.layers import ELU, Activation, LeakyReLU
 from autodispatch._programs.activations import ACTIVATIONS, SOFTMAX
 from autodispatch._routes.places import Array
 
 
 def activation(function: str, constant: float = 0.0) -> Activation | None:
-    if function == "leaky_relu":
-        return LeakyReLU(constant)
-    if function == "elu":
-        return ELU(constant)
-    return function if function in ACTIVATIONS or function == SOFTMAX else None
+    return activation_of(function, constant) if function in (*ACTIVATIONS, SOFTMAX) else None
 
 
 def then(steps: Steps | None, step: Step | None) -> Steps | None:

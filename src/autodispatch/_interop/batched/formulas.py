@@ -1,0 +1,180 @@
+"""The formulas that ONNX and PyTorch share, in NumPy, for traced and plain arrays alike."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from autodispatch._graph import node
+from autodispatch._graph.tracing import functions
+from autodispatch._graph.tracing.elementwise import on_floats
+from autodispatch._graph.tracing.traced import Traced
+from autodispatch._interop.batched import tensors
+from autodispatch._interop.batched.recording import Norm, recording
+from autodispatch._interop.batched.tensors import Flow, Value, elementwise
+
+
+def leaky_relu(z: Any, slope: Any) -> Any:
+    if isinstance(z, Traced) and not isinstance(slope, Traced):
+        return on_floats(partial(node.apply, "leaky_relu"), z, slope)
+    return np.where(z > 0, z, slope * z)
+
+
+def erfc(z: Any) -> Any:
+    from scipy import special
+
+    traced = isinstance(z, Traced)
+    return on_floats(partial(node.apply, "erfc"), z) if traced else special.erfc(z)
+
+
+def gelu(z: Any, approximate: str) -> Any:
+    if approximate not in ("none", "tanh"):
+        raise ValueError("its approximation is not known")
+    if approximate == "none":
+        return functions.gelu(z)
+    return 0.5 * z * (1 + np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)))
+
+
+def celu(z: Any, alpha: float) -> Any:
+    if alpha <= 0:
+        raise ValueError("its alpha is not positive")
+    return functions.elu(z * (1 / alpha)) * alpha
+
+
+def hard_sigmoid(z: Any, slope: float = 1 / 6, middle: float = 0.5) -> Any:
+    return np.clip(z * slope + middle, 0.0, 1.0)
+
+
+def ceil(z: Any) -> Any:
+    return -np.floor(-z)
+
+
+def trunc(z: Any) -> Any:
+    return np.where(z < 0, ceil(z), np.floor(z))
+
+
+def rint(z: Any) -> Any:
+    """Halves go to the even neighbour."""
+    below = np.floor(z)
+    return below + ((z - below > 0.5) | ((z - below == 0.5) & (below % 2 == 1)))
+
+
+def fmod(p: Any, q: Any) -> Any:
+    return np.sign(p) * (abs(p) % abs(q))
+
+
+#: The elementwise functions of one operand, by their names in lower case in either library.
+UNARY: dict[str, Any] = {
+    **{name: getattr(np, name) for name in ("abs", "sign", "floor", "sqrt", "exp", "log")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "isnan")},
+    "acos": lambda z: np.arctan2(np.sqrt((1 - z) * (1 + z)), z),
+    "asin": lambda z: np.arctan2(z, np.sqrt((1 - z) * (1 + z))),
+    "asinh": lambda z: _asinh(z),
+    "atan": np.arctan,
+    "atanh": lambda z: 0.5 * (np.log1p(z) - np.log1p(-z)),
+    "ceil": ceil,
+    "erf": lambda z: _erf(z),
+    "erfc": erfc,
+    "hardswish": lambda z: z * hard_sigmoid(z),
+    "mish": lambda z: z * np.tanh(functions.softplus(z)),
+    "neg": np.negative,
+    "reciprocal": lambda z: 1 / z,
+    "relu": functions.relu,
+    "round": rint,
+    "sigmoid": functions.sigmoid,
+}
+
+
+def _erf(z: Any) -> Any:
+    from scipy import special
+
+    return special.erf(z)
+
+
+def _asinh(z: Any) -> Any:
+    sign = np.where(z < 0, -1.0, 1.0)
+    size = z * sign
+    return sign * np.log1p(size + size * (size / (1 + np.hypot(size, 1.0))))
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    """float16 is computed as float32. A float64 model rounds where it asks for float32."""
+    dtype = np.dtype(np.float32 if dtype == np.float16 else dtype)
+    if not isinstance(x, Traced):
+        return x.astype(dtype)
+    if dtype.kind in "iu" and x.dtype.kind != "b" and dtype.itemsize < 4:
+        raise ValueError(f"it casts to {dtype}, which wraps round; quantised models do not convert")
+    if dtype.kind == "u" and x.dtype.kind != "b":
+        raise ValueError(f"it casts to {dtype}, and integers here have a sign")
+    y = x.astype(dtype)
+    if dtype == np.float32 and recording().dtype == "float64":
+        return Traced(node.cast(node.cast(y.node, "float32"), node.REAL), y.shape)
+    return y
+
+
+def _shifted(z: Any) -> Any:
+    return z - functions.stop_gradient(z.max(-1, keepdims=True))
+
+
+def softmax(z: Any) -> Any:
+    """Spelt as a chain's, and so known to the cross-entropy loss."""
+    powers = np.exp(_shifted(z))
+    return powers * (1 / powers.sum(-1, keepdims=True))
+
+
+def log_softmax(z: Any) -> Any:
+    shifted = _shifted(z)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def clip(x: Value, low: Any, high: Any) -> Value:
+    """Either bound may be None."""
+    if low is None or high is None:
+        function, bound = (np.minimum, high) if low is None else (np.maximum, low)
+        return x if bound is None else elementwise(function, x, bound)
+    return elementwise(np.clip, x, low, high)
+
+
+def affine(x: Value, gain: Value | None, bias: Value | None) -> Value:
+    x = x if gain is None else elementwise(np.multiply, x, gain)
+    return x if bias is None else elementwise(np.add, x, bias)
+
+
+def standardised(z: Any, eps: float) -> Any:
+    """The mean is taken twice, so that its own rounding does not show where the spread is small."""
+    centred = z - z.mean(-1, keepdims=True)
+    centred = centred - centred.mean(-1, keepdims=True)
+    return centred * (1 / np.sqrt(np.square(centred).mean(-1, keepdims=True) + eps))
+
+
+def layer_norm(x: Value, n_axes: int, gain: Value | None, bias: Value | None, eps: float) -> Value:
+    """Over the last `n_axes`."""
+    y = affine(tensors.along(partial(standardised, eps=eps), x, range(-n_axes, 0)), gain, bias)
+    if isinstance(x, Flow) and isinstance(y, Flow) and isinstance(gain, Flow):
+        width = math.prod(x.shape[-n_axes:])
+        if isinstance(bias, Flow) and {each.values.size for each in (x, y, gain, bias)} == {width}:
+            recording().norms[y.node] = Norm(x.node, gain.node, bias.node, eps)
+    return y
+
+
+def rms_norm(x: Value, n_axes: int, gain: Value | None, eps: float) -> Value:
+    def scaled(z: Any) -> Any:
+        return z * (1 / np.sqrt(np.square(z).mean(-1, keepdims=True) + eps))
+
+    return affine(tensors.along(scaled, x, range(-n_axes, 0)), gain, None)
+
+
+def batch_norm(
+    x: Value, mean: Any, variance: Any, eps: float, gain: Value | None, bias: Value | None
+) -> Value:
+    """With running statistics, for channels on axis 1. It subtracts first."""
+
+    def by_channel(each: Any) -> Any:
+        if each is None:
+            return None
+        return tensors.move(each, lambda a: a.reshape(a.shape + (1,) * (x.ndim - 1 - a.ndim)))
+
+    factor = 1 / np.sqrt(np.asarray(variance, np.float64) + eps)
+    y = elementwise(lambda z, m, k: (z - m) * k, x, by_channel(mean), by_channel(factor))
+    return affine(y, by_channel(gain), by_channel(bias))

@@ -1,0 +1,385 @@
+"""Tensors that hold a whole batch, of which the graph computes one row.
+
+A value is a NumPy constant or a `Flow`. Each function here works on both, and refuses whatever
+would make one row's result depend on the others, on its place among them, or on their number.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from autodispatch._graph import layout
+from autodispatch._graph.graph import Shape
+from autodispatch._graph.node import Node
+from autodispatch._graph.tracing.traced import Traced, lift
+from autodispatch._interop.batched.recording import recording
+from autodispatch._interop.limits import affordable
+from autodispatch._routes.places import Array
+
+NEEDS_BATCH_SIZE = "its result depends on the size of the batch"
+
+
+class MixesRows(ValueError):
+    def __init__(self, why: str = "it mixes or drops rows of the batch") -> None:
+        super().__init__(f"{why}, and a model here treats each row alone and alike")
+
+
+class Free(int):
+    """A size that depends on the batch's. A constant that holds one has dtype object."""
+
+    def __mul__(self, other: int) -> Free:
+        return Free(int(self) * other)
+
+    __rmul__ = __mul__
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    """A tensor that depends on the inputs, on trained weights, or on the size of the batch.
+
+    `rows` has the tensor's shape and says which row each element belongs to. A row's elements, in C
+    order, are `values`, for every row alike. A flow of one row is shared by all that it meets.
+    """
+
+    rows: Array
+    values: Traced | Array
+
+    @staticmethod
+    def shared(node: Node, shape: Shape) -> Flow:
+        return Flow(np.broadcast_to(0, shape), Traced(node, (node.width,)))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.rows.shape)
+
+    @property
+    def ndim(self) -> int:
+        return int(self.rows.ndim)
+
+    @property
+    def size(self) -> int:
+        return int(self.rows.size)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.values.dtype)
+
+    @property
+    def node(self) -> Node:
+        return lift(self.values).node
+
+    @property
+    def n_rows(self) -> int:
+        return self.size // int(self.values.size)
+
+    @cached_property
+    def places(self) -> Array:
+        """Where each element is among its row's values."""
+        places = np.empty(self.size, np.int64)
+        order = self.rows.argsort(axis=None, kind="stable").reshape(self.n_rows, -1)
+        places[order] = np.arange(self.values.size)
+        return places.reshape(self.shape)
+
+    def spans_rows(self, axis: int) -> bool:
+        return self.n_rows > 1 and bool(np.diff(self.rows, axis=axis).any())
+
+    def is_free(self, axis: int) -> bool:
+        return _may_be_free(self.shape[axis]) and self.spans_rows(axis)
+
+
+Value = Flow | Array
+
+
+def trained(values: Value, is_frozen: bool = False) -> Value:
+    """A constant as weights that will be among the model's parameters."""
+    if isinstance(values, Flow) or values.dtype.kind != "f" or not values.size:
+        return values
+    return Flow.shared(recording().leaf(values, is_frozen), values.shape)
+
+
+def holds_sizes(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object
+
+
+def _may_be_free(length: int) -> bool:
+    return math.gcd(length, math.prod(recording().stand_ins)) > 1
+
+
+def lengths(x: Value) -> list[int]:
+    """Its shape, with a `Free` for each length that goes with the batch's."""
+    if isinstance(x, Flow):
+        return [Free(n) if x.is_free(axis) else n for axis, n in enumerate(x.shape)]
+    # What is empty has forgotten its rows.
+    return [Free(n) if n and not x.size and _may_be_free(n) else n for n in x.shape]
+
+
+def _in_each_row(rows: Array, n_rows: int, array: Array) -> Array:
+    """The elements that one row has of an array, which must be the same for all."""
+    if n_rows == 1:
+        return array.ravel()
+    if np.ptp(np.bincount(rows.ravel(), minlength=n_rows)):
+        raise MixesRows
+    table = array.ravel()[rows.argsort(axis=None, kind="stable")].reshape(n_rows, -1)
+    if ((table != table[0]) & ((table == table) | (table[0] == table[0]))).any():
+        raise MixesRows
+    return table[0]
+
+
+def _picked(values: Traced | Array, places: Array) -> Traced | Array:
+    if isinstance(values, Traced):
+        return Traced(layout.take(values.node, places), places.shape)
+    return values[places]
+
+
+def move(x: Value, arrange: Callable[[Array], Any]) -> Value:
+    """After a function that rearranges, picks or repeats an array's elements."""
+    if not isinstance(x, Flow):
+        return np.asarray(arrange(x), x.dtype)
+    rows = np.asarray(arrange(x.rows))
+    if not rows.size:
+        return np.empty(rows.shape, x.dtype)
+    return Flow(
+        rows, _picked(x.values, _in_each_row(rows, x.n_rows, np.asarray(arrange(x.places))))
+    )
+
+
+def _for_one_row(x: Any, rows: Array, n_rows: int) -> Any:
+    """What each row has of x, once that is broadcast to the shape of `rows`."""
+    if not isinstance(x, Flow):
+        if np.size(x) == 1:
+            return np.reshape(x, 1)
+        return _in_each_row(rows, n_rows, np.broadcast_to(x, rows.shape))
+    if x.n_rows > 1 and x.rows is not rows and (x.rows != rows).any():
+        raise MixesRows
+    if x.values.size == 1 or (x.size, x.n_rows) == (rows.size, n_rows):
+        return x.values
+    return _picked(x.values, _in_each_row(rows, n_rows, np.broadcast_to(x.places, rows.shape)))
+
+
+def _widened(values: Any, width: int) -> Any:
+    values = values if isinstance(values, Traced) else np.asarray(values)
+    return values if values.size == width else _picked(values.ravel(), np.zeros(width, np.int64))
+
+
+def _widest(operands: Sequence[Any]) -> Flow | None:
+    if any(map(holds_sizes, operands)):
+        raise ValueError(NEEDS_BATCH_SIZE)
+    flows = (each for each in operands if isinstance(each, Flow))
+    return max(flows, key=lambda flow: flow.n_rows, default=None)
+
+
+def elementwise(formula: Callable[..., Any], *operands: Any) -> Value:
+    """A NumPy formula of the operands, which are broadcast together."""
+    shapes = [each.shape if isinstance(each, Flow) else np.shape(each) for each in operands]
+    shape = np.broadcast_shapes(*shapes)
+    if shape not in shapes:
+        affordable(shape)
+    if (flow := _widest(operands)) is None:
+        return np.asarray(formula(*operands))
+    if 0 in shape:
+        return np.empty(shape, flow.dtype)
+    rows = flow.rows if flow.shape == shape else np.broadcast_to(flow.rows, shape)
+    values = formula(*(_for_one_row(each, rows, flow.n_rows) for each in operands))
+    return Flow(rows, _widened(values, rows.size // flow.n_rows))
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    affordable([sum(part.size for part in parts)])
+    parts = [part for part in parts if part.size] or parts[:1]
+    if not any(isinstance(part, Flow) for part in parts):
+        return np.concatenate(parts, axis)  # type: ignore[arg-type]
+    flow = _widest(parts)
+    if flow is None or len(parts) == 1:
+        return parts[0]
+    rows, places, pieces, start = [], [], [], 0
+    for part in parts:
+        if not isinstance(part, Flow) or part.n_rows < flow.n_rows:
+            if flow.spans_rows(axis):
+                raise MixesRows("it adds rows to the batch")
+            beside = np.broadcast_to(flow.rows.take([0], axis), part.shape)
+            values = _for_one_row(part, beside, flow.n_rows)
+            part = Flow(beside, _widened(values, part.size // flow.n_rows))
+        rows.append(part.rows)
+        places.append(part.places + start)
+        pieces.append(part.values)
+        start += part.values.size
+    joined = np.concatenate(rows, axis)
+    order = _in_each_row(joined, flow.n_rows, np.concatenate(places, axis))
+    return Flow(joined, _picked(np.concatenate(pieces), order))
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    y = move(x, lambda array: array.reshape([*map(int, shape)]))
+    for axis, n in enumerate(shape):
+        # A length that is a multiple of the batch's must be written as one, and hold rows.
+        holds_rows = isinstance(y, Flow) and y.spans_rows(axis)
+        if n > 0 and y.size and _may_be_free(n) and isinstance(n, Free) != holds_rows:
+            raise MixesRows
+    return y
+
+
+def transpose(x: Value, axes: Sequence[int] | None = None) -> Value:
+    return move(x, lambda array: array.transpose(axes))
+
+
+def expand(x: Value, shape: Sequence[int]) -> Value:
+    """Broadcast against a shape. What is repeated for the batch has its rows from then on."""
+    whole = affordable(np.broadcast_shapes(x.shape, tuple(shape)))
+    free = [axis - len(shape) for axis, n in enumerate(shape) if isinstance(n, Free)]
+    if not free or 0 in whole or (isinstance(x, Flow) and x.n_rows > 1):
+        y = move(x, lambda array: np.broadcast_to(array, whole))
+        if isinstance(y, Flow) and not all(map(y.spans_rows, free)):
+            raise MixesRows
+        return y
+    if holds_sizes(x):
+        raise ValueError(NEEDS_BATCH_SIZE)
+    primes, given = recording().stand_ins, [whole[axis] for axis in free]
+    n_rows = math.prod(primes)
+    if sorted(given) == sorted(primes):
+        rows = np.arange(n_rows).reshape(primes).transpose([*map(primes.index, given)])
+    elif math.prod(given) % n_rows == 0:
+        rows = np.arange(n_rows).repeat(math.prod(given) // n_rows)
+    else:
+        raise ValueError(NEEDS_BATCH_SIZE)
+    rows = rows.reshape([n if axis in free else 1 for axis, n in enumerate(whole, -len(whole))])
+    rows = np.broadcast_to(rows, whole)
+    return Flow(rows, _widened(_for_one_row(x, rows, n_rows), rows.size // n_rows))
+
+
+def tile(x: Value, repeats: Sequence[int]) -> Value:
+    """As a broadcast along a new axis before each of its own, which the two then share."""
+    if len(repeats) != x.ndim or min(repeats, default=0) < 0:
+        raise ValueError(f"it cannot repeat the shape {x.shape} by {list(repeats)}")
+    spaced = move(x, lambda array: np.expand_dims(array, tuple(range(0, 2 * x.ndim, 2))))
+    copies = expand(spaced, [n for times in repeats for n in (times, 1)])
+    shape = [int(times * n) for times, n in zip(repeats, x.shape, strict=True)]
+    return move(copies, lambda array: array.reshape(shape))
+
+
+def _check_not_free(x: Value, axis: int) -> None:
+    """Whatever it picks from the stand-in batch, it would pick something else from another."""
+    if isinstance(x, Flow) and x.is_free(axis):
+        raise MixesRows
+
+
+def section(x: Value, axis: int, start: int, stop: int | None, step: int = 1) -> Value:
+    """x[start:stop:step] along an axis."""
+    axis = normalize_axis_index(axis, x.ndim)
+    if isinstance(start, Free) or isinstance(step, Free):
+        raise MixesRows
+    if isinstance(stop, Free):
+        if not (isinstance(x, Flow) and x.spans_rows(axis) and stop == x.shape[axis]):
+            raise MixesRows
+        stop = None
+    if (start, stop, step) != (0, None, 1):
+        _check_not_free(x, axis)
+    return move(x, lambda array: array[(slice(None),) * axis + (slice(start, stop, step),)])
+
+
+def split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
+    recording().budget.spend(x.size * len(sizes) // 16, len(sizes) - 1)
+    edges = [0, *np.cumsum(sizes).tolist()]
+    return [section(x, axis, edges[i], edges[i + 1]) for i in range(len(sizes))]
+
+
+def take(x: Value, indices: Value, axis: int) -> Value:
+    """As np.take. An index that is computed, and out of range, gives NaN."""
+    axis = normalize_axis_index(axis, x.ndim)
+    _check_not_free(x, axis)
+    affordable((x.size // x.shape[axis], indices.size))
+    if not isinstance(indices, Flow):
+        return move(x, lambda array: np.take(array, indices, axis))
+    if isinstance(x, Flow) and x.n_rows > 1:
+        after = x.shape[axis + 1 :]
+        spread = move(indices, lambda array: array.reshape((-1,) + (1,) * len(after)))
+        shape = (*x.shape[:axis], *indices.shape, *after)
+        return move(_chosen(x, spread, axis), lambda array: array.reshape(shape))
+    if holds_sizes(x):
+        raise ValueError(NEEDS_BATCH_SIZE)
+    table = move(x, lambda array: np.moveaxis(array, axis, 0))
+    rows = lift(table.values if isinstance(table, Flow) else table).reshape(table.shape)
+
+    def look_up(index: Any) -> Any:
+        recording().budget.spend(index.size * table.size, index.size)
+        index = lift(np.where(index < 0, index + len(rows), index))
+        return rows[index.ravel()].reshape(index.size, -1)
+
+    found = across(look_up, move(indices, lambda array: array[..., None]))
+    found = move(found, lambda array: array.reshape(indices.shape + table.shape[1:]))
+    first = range(indices.ndim, indices.ndim + axis)
+    return move(found, lambda array: np.moveaxis(array, first, range(axis)))
+
+
+def take_along(x: Value, indices: Value, axis: int) -> Value:
+    """As np.take_along_axis."""
+    axis = normalize_axis_index(axis, x.ndim)
+    _check_not_free(x, axis)
+    others = [n for i, n in enumerate(x.shape) if i != axis]
+    if [n for i, n in enumerate(indices.shape) if i != axis] != others:
+        raise ValueError(f"its indices of shape {indices.shape} cover only part of {x.shape}")
+    if not isinstance(indices, Flow):
+        return move(x, lambda array: np.take_along_axis(array, indices, axis))
+    return _chosen(x, indices, axis)
+
+
+def _chosen(x: Value, indices: Value, axis: int) -> Value:
+    length = x.shape[axis]
+    options = move(x, lambda array: np.expand_dims(np.moveaxis(array, axis, -1), axis))
+    index = move(indices, lambda array: array[..., None])
+    index = elementwise(lambda i: np.where(i < 0, i + length, i), index)
+    hits = elementwise(lambda i, at, y: np.where(i == at, y, 0), index, np.arange(length), options)
+    if x.dtype.kind == "f":
+        hits = elementwise(lambda i, y: np.where((i < 0) | (i >= length), np.nan, y), index, hits)
+    return reduce(np.sum, hits, [-1])
+
+
+def across(formula: Callable[[Any], Any], x: Value) -> Value:
+    """`formula` takes a matrix of vectors along the last axis, and gives one of any width."""
+    if holds_sizes(x):
+        raise ValueError(NEEDS_BATCH_SIZE)
+    if not isinstance(x, Flow):
+        return np.reshape(formula(x.reshape(-1, x.shape[-1])), (*x.shape[:-1], -1))
+    if x.spans_rows(-1):
+        raise MixesRows
+    if x.values.size > x.shape[-1] and recording().is_for_chain:
+        raise ValueError("it works on part of a row at a time")
+    y = formula(x.values.reshape(-1, x.shape[-1]))
+    rows = np.broadcast_to(x.rows[..., :1], affordable((*x.shape[:-1], y.shape[-1])))
+    return Flow(rows, y.ravel())
+
+
+def gathered(x: Value, axes: Sequence[int]) -> Value:
+    """With these axes last, as one."""
+    axes = normalize_axis_tuple(axes, x.ndim)
+    if axes == (x.ndim - 1,):
+        return x
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    shape = [*(x.shape[axis] for axis in others), math.prod(x.shape[axis] for axis in axes)]
+    return move(x, lambda array: array.transpose(*others, *axes).reshape(shape))
+
+
+def along(formula: Callable[[Any], Any], x: Value, axes: Sequence[int]) -> Value:
+    """As `across`, for a formula that keeps the width, over any axes."""
+    axes = normalize_axis_tuple(axes, x.ndim)
+    y = across(formula, gathered(x, axes))
+    if axes == (x.ndim - 1,):
+        return y
+    shape = [*y.shape[:-1], *(x.shape[axis] for axis in axes)]
+    return move(y, lambda array: np.moveaxis(array.reshape(shape), range(-len(axes), 0), axes))
+
+
+def reduce(
+    function: Callable[..., Any], x: Value, axes: Sequence[int], keepdims: bool = False
+) -> Value:
+    """By a NumPy function that takes `axis` and `keepdims`."""
+    axes = sorted(normalize_axis_tuple(axes, x.ndim))
+    y = across(lambda table: function(table, axis=-1, keepdims=True), gathered(x, axes))
+    shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
+    return move(y, lambda array: array.reshape(shape))

@@ -111,9 +111,33 @@ def train_layered(agent):
     return [agent["size"](X), agent["ensemble"](X, train=True)]
 
 
+def dynamics():
+    """Cells in a loop, an ODE of a function, and the matrix of BFGS."""
+    gru, lstm = ad.GRU(1, 2, "float64", seed=0), ad.LSTM(2, 2, "float64", seed=1)
+    rate = ad.Parameter([0.5, 1.0], "float64")
+
+    @ad.function(xs=3)
+    def loss(xs):
+        def step(state, x):
+            h = gru(x[None], state[0])
+            return (h, *lstm(h, state[1:])), h[0]
+
+        (_, h, _), ys = ad.scan(step, (np.zeros(2),) * 3, xs)
+        return np.sum((h - rate) ** 2) + np.sum((ys - xs) ** 2)
+
+    ode = ad.NeuralODE(ad.function(u=2, t=())(lambda u, t: np.sin(t) - rate * u), "rk4", dt=0.25)
+    return {"loss": loss, "ode": ode, "optimizer": ad.BFGS()}
+
+
+def train_dynamics(agent):
+    agent["loss"].mean(X).fit(agent["loss"], optimizer=agent["optimizer"], epochs=2)
+    return [agent["loss"](X), saved_models.outputs(agent["ode"])]
+
+
 #: Each has a function that makes it, and one that uses it, perhaps to train, and gives arrays.
 AGENTS = {
     "actor-critic": (actor_critic, train_actor_critic),
+    "dynamics": (dynamics, train_dynamics),
     "layered": (layered, train_layered),
     "vocabulary": (vocabulary, lambda agent: agent["everything"](X, ACTIONS)),
 }

@@ -2,7 +2,6 @@
 
 import json
 import random
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +25,7 @@ def path(tmp_path, monkeypatch):
 
 def mutate(description, tensors, rng):
     """Mostly to a value of the right type, so that it gets as far as the shape rules."""
-    parent, key = rng.choice([(t, k) for t, k in places(description) if k != "max_steps"])
+    parent, key = rng.choice(list(places(description)))
     name, value = rng.choice(sorted(tensors)), parent[key]
     match rng.randrange(12), value:
         case 0, _:
@@ -47,7 +46,7 @@ def mutate(description, tensors, rng):
         case _, list([*items]) if items:
             parent[key] = rng.choice([items[::-1], items[1:], items + items[:1]])
         case _:
-            parent[key] = rng.choice(list(places(description)))[1]
+            parent[key] = rng.choice(ODD_VALUES)
 
 
 def exercise(function):
@@ -65,11 +64,15 @@ def exercise(function):
         assert dparams.shape == function.params.shape
 
 
-@pytest.mark.parametrize("original", SAVED, ids=lambda path: path.stem)
-def test_a_mutated_file_is_refused_or_works(original, path):
-    rng, n_loaded, n_tries = random.Random(0), 0, 150
+def graphs_in(agent):
+    functions = (getattr(each, "net", each) for each in agent.values())
+    return {body_of(f).graph: f for f in functions if isinstance(f, ad.Function)}
+
+
+def try_mutations(original, path, seed, n_tries):
+    """Returns how many of them loaded."""
+    rng, n_loaded, intact = random.Random(seed), 0, graphs_in(ad.load(original))
     version, text, tensors = archive.read(original)
-    intact = [each for each in ad.load(original).values() if isinstance(each, ad.Function)]
     for _ in range(n_tries):
         description, changed = json.loads(text), dict(tensors)
         mutate(description, changed, rng)
@@ -80,13 +83,16 @@ def test_a_mutated_file_is_refused_or_works(original, path):
             assert "suspect" in str(error)
             continue
         n_loaded += 1
-        for each in loaded.values():
-            if isinstance(each, ad.Function) and body_of(each).graph not in [
-                body_of(function).graph for function in intact
-            ]:
-                with ad.use("numpy"), suppress(ad.SolverError):
-                    exercise(each)
-    assert 0 < n_loaded < n_tries / 2
+        with ad.use("numpy"):
+            for graph, function in graphs_in(loaded).items():
+                if graph not in intact:
+                    exercise(function)
+    return n_loaded
+
+
+@pytest.mark.parametrize("original", SAVED, ids=lambda path: path.stem)
+def test_a_mutated_file_is_refused_or_works(original, path):
+    assert 0 < try_mutations(original, path, seed=0, n_tries=120) < 60
 
 
 def node(op, width, *of, dtype="real", **keys):

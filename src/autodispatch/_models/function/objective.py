@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from autodispatch._models.function.terms import Selection, Terms
+from autodispatch._models.function.terms import LISTS, Selection, Terms
 from autodispatch._models.inputs import checks
 from autodispatch._models.inputs.caution import warn
 from autodispatch._models.parts.body import drawing
@@ -77,27 +77,31 @@ class Objective:
     ) -> tuple[Any, ...]:
         return penalty, self._coefficients, *chosen.parts, *self._terms.draws(n_calls), *self._data
 
+    def _run(self, call: Any, chosen: Selection, penalty: Penalty | None, *first: Any) -> Any:
+        if chosen.streams:
+            return drawing(chosen.streams, call, *first, *self._arguments(chosen, penalty))
+        return call(*first, penalty, self._coefficients, *chosen.parts, *self._data)
+
     def value(self, wrt: Any = None, *, penalty: Penalty | None = None) -> Any:
         """`wrt` matters only to a penalty."""
         chosen = self._terms.select(wrt, "value" if penalty is None else "step")
-        return drawing(chosen.streams, chosen.source.value.call, *self._arguments(chosen, penalty))
+        return self._run(chosen.source.value.call, chosen, penalty)
 
     def value_and_grad(self, wrt: Any = None, *, penalty: Penalty | None = None) -> tuple[Any, Any]:
         """The gradient has the layout of `wrt`'s params. For a list, it is a tuple of those."""
         chosen = self._terms.select(wrt, "gradient")
-        arguments = self._arguments(chosen, penalty)
-        value, gradient = drawing(chosen.streams, chosen.source.gradient.call, *arguments)
-        if isinstance(wrt, list | tuple):
+        value, gradient = self._run(chosen.source.gradient.call, chosen, penalty)
+        if isinstance(wrt, LISTS):
             return value, tuple(chosen.split(gradient))
-        return value, gradient.reshape(chosen.shapes[0])
+        (shape,) = chosen.shapes
+        return value, gradient if len(shape) == 1 else gradient.reshape(shape)
 
     def step(self, optimizer: Optimizer, wrt: Any = None, *, penalty: Penalty | None = None) -> Any:
         """One fused update, of all of `wrt` or none of it. Returns the value before it."""
         if self._terms.training is not None:
             return self._in_training().step(optimizer, wrt, penalty=penalty)
         chosen = self._terms.select(wrt, "step")
-        arguments = self._arguments(chosen, penalty)
-        return drawing(chosen.streams, chosen.source.step, chosen.trainee, optimizer, *arguments)
+        return self._run(chosen.source.step, chosen, penalty, chosen.trainee, optimizer)
 
     def _in_training(self) -> "Objective":
         """With any Dropout acting."""

@@ -26,6 +26,8 @@ from autodispatch._routes.places import Array
 
 #: An objective keeps its plans for this many choices of `wrt`, and its sums with this many others.
 _MOST_REMEMBERED = 16
+#: Quicker to ask about than `list | tuple`, which is made anew each time.
+LISTS = list, tuple
 
 
 class Means(Source):
@@ -168,10 +170,11 @@ class Terms:
 
     def select(self, wrt: Any, purpose: str) -> Selection:
         """For a "value", a "gradient" or a "step"."""
-        named = tuple(wrt) if isinstance(wrt, list | tuple) else (wrt,)
-        key = purpose, *map(id, named)
+        is_list = isinstance(wrt, LISTS)
+        key = (purpose, *map(id, wrt)) if is_list else (purpose, id(wrt))
         if (found := self._selections.get(key)) is None:
-            found = _remember(self._selections, key, self._select(named, purpose))
+            found = self._select(tuple(wrt) if is_list else (wrt,), purpose)
+            _remember(self._selections, key, found)
         return found
 
     def _select(self, named: tuple[Any, ...], purpose: str) -> Selection:

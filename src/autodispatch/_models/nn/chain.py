@@ -81,7 +81,8 @@ class Chain(Network, SingleLearner):
         """
         if train is not None:
             return self._call(False, x, out, train)
-        y = self._forward.call(self._net, False, x, out)
+        call = self._forward.call  # Python is slow to look for a method, and find an attribute.
+        y = call(self._net, False, x, out)
         return y if out is None else out
 
     def vjp(self, x: Any, cotangent: Any, *, wrt: str = "both") -> tuple[Array, Array]:

@@ -83,11 +83,11 @@ def _by_pairs(y: Node, x: Node, cuts: list[Node]) -> Node:
     units, sources = _units(x), [cut.args[0] for cut in cuts]
     cotangents = [_cotangents(y, unit, cuts) for unit in _units(y)] if cuts else []
     pairs = []
-    for i, unit in enumerate(units):
+    for row, unit in enumerate(units):
         slopes = jvp([y, *sources], {x: unit})
         ends = [slope or zeros(end.width) for slope, end in zip(slopes, [y, *sources], strict=True)]
         stops = dict.fromkeys(_tangent_products(cuts, x, unit))
-        for other in units[: i + 1]:
+        for other in units[: row + 1]:
             direct, *curvatures = jvp(ends, {**stops, x: other})
             terms = [direct or zeros(y.width)]
             for cut, curvature in zip(cuts, curvatures, strict=True):

@@ -62,6 +62,12 @@ print(seen["launch"], seen["graph_launch"])
     assert on_stand_in("-c", code).stdout == "1 0\n"
 
 
+@pytest.mark.parametrize("name", ["cupy-fused", "cupy"])
+def test_numpy_functions_and_their_derivatives(name):
+    files = (TESTS / f"test_{each}.py" for each in ("numpy_functions", "grad", "hessian"))
+    assert_passes([], *files, "-m", "routed", "--routes", name)
+
+
 def test_gpu_arrays_streams_and_threads():
     assert_passes([], CHECKS / "check_device.py")
 

@@ -6,7 +6,6 @@ import signal
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -441,7 +440,7 @@ def test_the_gradient_of_100000_steps_is_right_and_stays_within_the_workspace():
         assert schedule(problem, machine, threads=2).workspace_bytes <= machine.workspace_bytes
 
 
-def test_ctrl_c_stops_a_long_gradient():
+def test_ctrl_c_stops_a_long_gradient(monkeypatch):
     """Left alone it would take many hours, in a single block of rows."""
 
     @ad.function(x=())
@@ -456,9 +455,9 @@ def test_ctrl_c_stops_a_long_gradient():
         return run(*arguments)
 
     run = Runtime._run_interruptibly
-    with ad.use("numba"), patch.object(Runtime, "_run_interruptibly", interrupt):
-        with pytest.raises(KeyboardInterrupt):
-            endless.jacobian(1.0)
+    monkeypatch.setattr(Runtime, "_run_interruptibly", interrupt)
+    with ad.use("numba"), pytest.raises(KeyboardInterrupt):
+        endless.jacobian(1.0)
 
 
 def test_physics_on_single_numbers_runs_across_the_lanes():

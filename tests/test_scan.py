@@ -175,7 +175,7 @@ def test_checkpoints_change_no_derivative(monkeypatch, length):
     """With so short a tape these have two levels, a remainder, and then three levels."""
     monkeypatch.setattr(checkpoints, "MOST_TAPED", 0)
     monkeypatch.setattr(checkpoints, "_ALWAYS_TAPED", 3)
-    cases = (rollout, capturing, nested, there_and_back, *[swapping] * (length == 6))
+    cases = (rollout, capturing, nested, there_and_back, *[swapping] * (length <= 7))
     with ad.use("numpy"):
         compare(traced(length, cases), length, 2, cases)
 
@@ -417,6 +417,13 @@ def test_a_cell_in_a_scan_trains_as_pytorchs_recurrent_layer(route, kind):
     np.testing.assert_allclose(
         cell.params, torch.cat([t.data.t().ravel() for t in tensors]), **CLOSE
     )
+
+
+def test_dropout_has_a_new_mask_in_each_step():
+    net = ad.Chain(ad.Dense(1, 64), ad.Dropout(0.5), seed=0)
+    masks = ad.function(x=1)(lambda x: ad.scan(lambda c, _: (c, net(c, train=True)), x, 5)[1] != 0)
+    with ad.use("numpy"):
+        assert len(np.unique(masks(np.ones(1)), axis=0)) == 5
 
 
 def test_the_gradient_of_100000_steps_is_right_and_stays_within_the_workspace():

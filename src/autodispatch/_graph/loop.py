@@ -85,7 +85,7 @@ class Scan:
         bound = list(zip(body.variables, args, strict=False))
         n, stop = body.n_carries, body.n_carries + len(body.starts)
         sequences = {
-            item: section(whole, start, body.length * item.width)
+            item: stretch(whole, start, body.length * item.width)
             for (item, whole), start in zip(bound[n:stop], body.starts, strict=True)
         }
         ends = list(body.results[:n]), list(body.results[n:])
@@ -96,7 +96,8 @@ class Scan:
     def flat(self) -> tuple[list[Node], list[int]]:
         """As the nodes that it links to, inside and out, and the numbers that part those."""
         groups = self.carries, self.sequences, self.shared
-        bound = self.carries | self.sequences | self.shared
+        sequences = {item: section(*_span(xs), xs.width) for item, xs in self.sequences.items()}
+        bound = self.carries | sequences | self.shared
         links = [*bound.values(), *bound, *self.updates, *self.outputs]
         return links, [self.length, self.reverse, *map(len, groups)]
 
@@ -153,6 +154,17 @@ class Scan:
         for each, value in (*bound.items(), *zip(self.carries, self.updates, strict=True)):
             width = each.width * (self.length if each in self.sequences else 1)
             require((value.dtype, value.width) == (each.dtype, width), "values fit a loop")
+
+
+def stretch(sequence: Node, start: int, width: int) -> Node:
+    """A section for a `Scan` to hold, which is not simplified.
+
+    That would make a new leaf of some weights, which a derivative under way has no tangent for.
+    """
+    whole, first = _span(sequence)
+    if width == whole.width:
+        return whole
+    return intern("section", (whole,), (first + start, width), whole.dtype, width)
 
 
 def _span(sequence: Node) -> tuple[Node, int]:

@@ -11,8 +11,8 @@ from itertools import count
 from math import ceil
 from operator import add
 
-from autodispatch._graph.layout import join, section
-from autodispatch._graph.loop import Scan, body_of, result_of, variable
+from autodispatch._graph.layout import join
+from autodispatch._graph.loop import Scan, body_of, result_of, stretch, variable
 from autodispatch._graph.node import FLOATS, Node, literal
 
 #: Numbers on one level's tape, for a row. A block of rows then has up to 5 MB of it on the CPU.
@@ -46,7 +46,7 @@ def in_stages(op: str, loop: Node, index: int) -> Node:
     size = _inner_length(scan.length, _most_steps(loop))
     n_left = scan.length % size
     n_nested = scan.length - n_left
-    nested = _nested(_stretch(scan, n_left * scan.reverse, n_nested), size)
+    nested = _nested(_some_steps(scan, n_left * scan.reverse, n_nested), size)
     position = index + len(scan.carries) + len(scan.outputs) * (op == "summed")
     if op == "final":
         pieces = [result_of(op, nested, index)]
@@ -55,7 +55,7 @@ def in_stages(op: str, loop: Node, index: int) -> Node:
     else:
         pieces = [result_of(op, nested, position)]
     if n_left:
-        rest = _stretch(scan, 0 if scan.reverse else n_nested, n_left)
+        rest = _some_steps(scan, 0 if scan.reverse else n_nested, n_left)
         rest.carries = {each: result_of("final", nested, i) for i, each in enumerate(scan.carries)}
         pieces.append(result_of(op, rest.close(), index))
     if op == "summed":
@@ -63,9 +63,9 @@ def in_stages(op: str, loop: Node, index: int) -> Node:
     return pieces[-1] if op == "final" else join(*pieces[:: -1 if scan.reverse else 1])
 
 
-def _stretch(scan: Scan, first: int, length: int) -> Scan:
+def _some_steps(scan: Scan, first: int, length: int) -> Scan:
     sequences = {
-        item: section(whole, first * item.width, length * item.width)
+        item: stretch(whole, first * item.width, length * item.width)
         for item, whole in scan.sequences.items()
     }
     return replace(scan, length=length, sequences=sequences)

@@ -321,6 +321,8 @@ def test_what_is_refused(method):
     steady = ad.function(x=3)(lambda x: np.sum(net(x) ** 2))
     with pytest.raises(ValueError, match="draws random numbers"):
         (steady.mean(X) + noisy.mean(X)).fit(optimizer=method())
+    with pytest.raises(ValueError, match="draws random numbers"):
+        ad.Chain(ad.Dense(3, 2), ad.Dropout(0.5)).fit(X, Y, optimizer=method())
     with pytest.raises(ValueError, match=f"^{method.__name__} uses the full batch"):
         net.fit(X, Y, optimizer=method(), batch_size=8)
     with pytest.raises(TypeError, match="for fit only"):

@@ -11,7 +11,13 @@ from cuda_stand_in.stand_in import sanitizers
 
 TESTS = Path(__file__).parent.parent
 CHECKS = TESTS / "gpu" / "checks"
-ORACLE_TESTS = ["test_tile_language.py", "test_chains.py", "test_training.py", "test_ode.py"]
+ORACLE_TESTS = [
+    "test_tile_language.py",
+    "test_chains.py",
+    "test_training.py",
+    "test_ode.py",
+    "test_long_programs.py",
+]
 
 
 def on_stand_in(*arguments, **environment):

@@ -115,7 +115,7 @@ class Function(Bodied, SingleLearner):
         return self._calls.supervised
 
     @property
-    def _training(self) -> Mode:
+    def _training(self) -> Mode:  # type: ignore[override]
         function = self._dropping or self
         return Mode(function._calls.in_training, function._stream)
 

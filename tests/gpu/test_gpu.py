@@ -15,6 +15,8 @@ ORACLE_TESTS = [
     "test_tile_language.py",
     "test_chains.py",
     "test_training.py",
+    "test_frozen.py",
+    "test_dropout.py",
     "test_ode.py",
     "test_long_programs.py",
 ]

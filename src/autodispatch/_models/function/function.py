@@ -73,6 +73,7 @@ class Function(Bodied, SingleLearner):
         self._trainee = Trainee(body.parts)
         self._calls = calls_for(body.graph, tuple(names), body.returns_tuple)
         self._forward, self._parts = self._calls.forward, body.parts
+        self._leading, self._plain = (None, None, *body.parts), None
         self._gives_flags = any(result.node.dtype == FLAG for result in body.graph.results)
         self._is_plain = body.stream is None and body.training is None and not self._gives_flags
         #: The same function with its Dropout acting, if it has any.
@@ -124,8 +125,9 @@ class Function(Bodied, SingleLearner):
 
         Dropout acts only within a `step` or a `fit`, unless it is given `train=True` or `False`.
         """
-        if self._is_plain and not named:
-            return self._forward.call(rows, None, *self._parts, *arguments)
+        if self._is_plain and rows is None and not named:
+            call = self._forward.call
+            return call(*self._leading + arguments)
         check_train(train := named.pop("train", None))
         if self._dropping is not None and drops(train):
             return self._dropping(*arguments, rows=rows, **named)

@@ -26,7 +26,7 @@ Weights = tuple[tuple[Array, Array | None], ...]
 
 _OPS = ("forward", "loss", "grad", "vjp", "jacobian", "hessian", "step", "update", "blend")
 #: What `_adopt` sets, and so no pickle holds.
-_DERIVED = frozenset({"_net", "_trainee", "_supervised", "_training", "_forward"})
+_DERIVED = frozenset({"_net", "_trainee", "_supervised", "_training", "_forward", "_plain"})
 
 
 class _Frozen(list[int]):
@@ -46,7 +46,7 @@ class Network(Learner):
 
     def _adopt(self, net: Net) -> None:
         self._net, self._supervised = net, calls_for(net.structure, net.members)
-        self._forward = self._supervised.forward
+        self._forward, self._plain = self._supervised.forward, (self._supervised.gradient, net)
         self._training = modes_of(net)[0]
         self._own(net)
         net.watchers.add(self)

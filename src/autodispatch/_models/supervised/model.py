@@ -9,6 +9,7 @@ import numpy as np
 from autodispatch._dispatch.compiled import Compiled
 from autodispatch._models.parts.body import Stream
 from autodispatch._models.parts.model import Model
+from autodispatch._models.parts.part import Part
 from autodispatch._models.supervised.fitting import Examples, FitArguments
 from autodispatch._models.supervised.source import Mode, Supervised
 from autodispatch._models.train.monitor import Callback, History
@@ -27,6 +28,8 @@ class Learner(Model):
     _supervised: Supervised
     _stream: Stream | None = None
     _training: Mode
+    #: A network's gradient, and its one part.
+    _plain: tuple[Compiled, Part] | None
 
     def _evaluate(self, compiled: Compiled, *batch: Any) -> Any:
         """From (per_member, x, y, weight, loss, penalty)."""
@@ -91,10 +94,12 @@ class SingleLearner(Learner):
         (output, target). `weight` multiplies each term and leaves the divisor alone; a target of
         weight 0 is ignored, even if it is NaN.
         """
-        gradient, parts = self._supervised.gradient, self._trainee.parts
-        if type(loss) is str and self._stream is None and len(parts) == 1:
-            # `_evaluate`, spelt out: one more Python frame would show.
-            return gradient.call(False, x, y, weight, loss, penalty, parts[0])  # type: ignore[no-any-return]
+        if type(loss) is str and self._plain is not None:
+            # `_evaluate`, spelt out: one more Python frame, or lookup, would show.
+            gradient, part = self._plain
+            call = gradient.call
+            return call(False, x, y, weight, loss, penalty, part)  # type: ignore[no-any-return]
+        gradient = self._supervised.gradient
         return self._evaluate(gradient, False, x, y, weight, loss, penalty)  # type: ignore[no-any-return]
 
     def step(

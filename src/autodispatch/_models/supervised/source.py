@@ -108,7 +108,10 @@ class Supervised(Source):
     ) -> Any:
         """Make one call, from (per_member, x, y, weight, loss, penalty) as a caller gave them."""
         per_member, x, y, weight, loss, penalty = batch
-        own, rest, stream = self.loss_arguments(self.traced_loss(loss, x, y), parts, stream)
+        traced = body_of(loss) if isinstance(loss, Bodied) else self.traced_loss(loss, x, y)
+        if type(traced) is Body and not (traced.parts or traced.stream or stream):
+            return call(per_member, x, y, weight, _own_loss(traced.graph, ()), penalty, *parts)
+        own, rest, stream = self.loss_arguments(traced, parts, stream)
         arguments = per_member, x, y, weight, own, penalty, *rest
         return drawing([stream] if stream else [], call, *arguments)
 

@@ -133,6 +133,14 @@ def test_a_graph_written_from_the_manual_loads(path):
 
 GATHER, DENSE = node("gather", 1, 0, reduce="sum"), node("dense", 1, 0, 1, transposed=False)
 COUNT = node("iota", 3, dtype="int64")
+CARRY, FINAL = node("variable", 3, number=0), node("final", 3, 2, number=0)
+
+
+def scan(*of, length=2, sequences=0):
+    counts = {"carries": 1, "sequences": sequences, "shared": 0}
+    return node("scan", 1, *of, dtype="loop", length=length, reverse=False, **counts)
+
+
 WRONG = {
     "weights past the end": ([weights(10, 3)], [], "within their part"),
     "fixed weights past the end": ([weights(10, 3, fixed=True)], [], "within their part"),
@@ -156,6 +164,18 @@ WRONG = {
     "code for an operation": ([X, node("tanh(x); exit", 3, 0)], [], "unknown"),
     "a key of a later release": ([X | {"stride": 2}], [], "stride.*upgrade"),
     "a fraction for an index": ([ONE | {"dtype": "int64", "value": "0x1p-1"}], [], "is whole"),
+    "a variable outside its loop": ([CARRY], [], "stay in their loops"),
+    "a body that captures": ([X, CARRY, scan(0, 1, 0), FINAL], [], "captures nothing"),
+    "a carry that changes width": ([ONE, CARRY, scan(0, 1, 1), FINAL], [], "values fit a loop"),
+    "a carry with no next value": ([X, CARRY, scan(0, 1), FINAL], [], "a loop is whole"),
+    "a variable bound twice": ([X, CARRY, scan(0, 0, 1, 1, 1, sequences=1), FINAL], [], "once"),
+    "a short sequence": (
+        [X, CARRY, CARRY | {"number": 1}, scan(0, 0, 1, 2, 2, sequences=1)],
+        [],
+        "values fit a loop",
+    ),
+    "no such result": ([X, CARRY, scan(0, 1, 1), FINAL | {"number": 1}], [], "asked of it"),
+    "a loop as a value": ([X, CARRY, scan(0, 1, 1), node("cast", 1, 2)], [], "no value"),
 }
 
 
@@ -193,6 +213,13 @@ BOMBS = {
     "many wide nodes": ([ONE, *[WIDE] * 9, ONE], "the limit is"),
     "a join that claims little": ([ONE, WIDE, node("join", 2, *[1] * 1000)], "as wide as"),
     "a join of constants": ([ONE, node("join", 10**4, *[0] * 10**4)], "side by side"),
+    "endless loops": (
+        [
+            *(X, CARRY, scan(1, 1, 1, length=2**20), FINAL),
+            *(scan(0, 1, 3, length=2**20), node("final", 3, 4, number=0)),
+        ],
+        "steps in a loop",
+    ),
     "joins that double": (
         [X, *(node("join", 6 << i, i, i) for i in range(21)), ONE],
         "holds no join",

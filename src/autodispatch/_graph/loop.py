@@ -31,7 +31,7 @@ def variable(name: object, width: int, dtype: str) -> Node:
     return intern("variable", (), (name,), dtype, width)
 
 
-def with_variables(roots: Sequence[Node], variables: Mapping[Node, Node]) -> list[Node]:
+def _with_variables(roots: Sequence[Node], variables: Mapping[Node, Node]) -> list[Node]:
     """The roots with variables in place of some nodes. That leaves nothing new to simplify."""
     new = dict(variables)
     for node in ancestry(roots, skip=variables.__contains__):
@@ -118,6 +118,11 @@ class Scan:
             self.outputs.append(node)
         return self.outputs.index(node)
 
+    def replace(self, variables: Mapping[Node, Node]) -> None:
+        """Put variables in place of some of the body's nodes."""
+        self.updates = _with_variables(self.updates, variables)
+        self.outputs = _with_variables(self.outputs, variables)
+
     def close(self) -> Node:
         """The node. It numbers the variables, so that equal loops are one, and drops the unused."""
         nodes = dict.fromkeys(ancestry([*self.updates, *self.outputs]))
@@ -133,7 +138,7 @@ class Scan:
             len(self.carries),
             starts=tuple(start for _, start in spans.values()),
             variables=tuple(new[each] for each in bound),
-            results=tuple(with_variables([*self.updates, *self.outputs], new)),
+            results=tuple(_with_variables([*self.updates, *self.outputs], new)),
             weights=tuple(node for node in nodes if node.op == "weights"),
             depth=1 + max((each.depth for each in nested), default=0),
             n_nodes=len(nodes) + sum(each.n_nodes for each in nested),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from autodispatch._graph.layout import section
 from autodispatch._graph.linear import Pullback, Term, WeightTerm
-from autodispatch._graph.loop import OF_CARRIES, Scan, body_of, result_of, variable, with_variables
+from autodispatch._graph.loop import OF_CARRIES, Scan, body_of, result_of, variable
 from autodispatch._graph.node import Node, zeros
 from autodispatch._graph.scan.tapes import is_worth_keeping
 
@@ -52,17 +52,22 @@ class TangentLoop:
             else:
                 scan.shared[seed] = outer[each]
         self._outputs = {i: scan.output(t) for i, t in enumerate(tangents[body.n_carries :]) if t}
-        kept = {each: i for i, each in enumerate(primal.outputs) if is_worth_keeping(each)}
-        items = {each: variable(("kept", i), each.width, each.dtype) for each, i in kept.items()}
-        scan.sequences |= {items[each]: result_of("stacked", loop, i) for each, i in kept.items()}
-        scan.updates, scan.outputs = (
-            with_variables(own, items) for own in (scan.updates, scan.outputs)
-        )
+        _read_from_tape(scan, loop)
         self._loop = scan.close()
 
     def tangent_of(self, node: Node) -> Node | None:
         index = (self._carries if node.op in OF_CARRIES else self._outputs).get(node.attrs[0])
         return None if index is None else result_of(node.op, self._loop, index)
+
+
+def _read_from_tape(scan: Scan, primal: Node) -> None:
+    """In place of working out again what is costly, and is one of the primal loop's outputs."""
+    body, items = body_of(primal), {}
+    for index, output in enumerate(body.results[body.n_carries :]):
+        if is_worth_keeping(output):
+            items[output] = variable(("kept", index), output.width, output.dtype)
+            scan.sequences[items[output]] = result_of("stacked", primal, index)
+    scan.replace(items)
 
 
 def transpose_loop(

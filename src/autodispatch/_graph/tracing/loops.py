@@ -1,6 +1,7 @@
 """`ad.scan`: a loop whose body is traced once, or else run on NumPy values."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count
 from math import prod
 from numbers import Integral
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from autodispatch._graph.loop import GLOBALS, Scan, result_of, variable
-from autodispatch._graph.node import Node, ancestry, cast, intern, iota
+from autodispatch._graph.node import Node, ancestry, cast, draw, iota
 from autodispatch._graph.trace import Trace, current_trace
 from autodispatch._graph.tracing.traced import Traced, common_dtype, is_traced, lift
 
@@ -124,88 +125,82 @@ def _run(body: Step, carry: Any, xs: Any, length: int) -> tuple[Any, Any]:
 
 
 def _trace(trace: Trace, body: Step, carry: Any, xs: Any, length: int) -> tuple[Any, Any]:
+    """With no steps the body is still traced, on a made-up item, for the shapes of `ys`."""
     if isinstance(xs, Integral):
         xs = Traced(iota(max(length, 1)), (max(length, 1),))
     elif not length:
         xs = _each(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), _each(np.asarray, xs))
     carry, xs, first_draw = _each(lift, carry), _each(lift, xs), trace.n_drawn
-    while True:
-        scan, trace.n_drawn = Scan(length), first_draw
-
-        def enter(bound: dict[Node, Node], value: Traced, shape: tuple[int, ...]) -> Traced:
-            inner = variable(f"traced {next(_names)}", prod(shape), value.node.dtype)
-            bound[inner] = value.node
-            return Traced(inner, shape)
-
-        with trace.in_loop():
-            new, y = _step(
-                body,
-                _each(lambda value, s=scan: enter(s.carries, value, value.shape), carry),
-                _each(lambda value, s=scan: enter(s.sequences, value, value.shape[1:]), xs),
-            )
-            new, y = _each(lift, new), _each(lift, y)
-            dtypes = [
-                common_dtype([*pair]) for pair in zip(_arrays(carry), _arrays(new), strict=True)
-            ]
-            scan.updates = [cast(e.node, d) for e, d in zip(_arrays(new), dtypes, strict=True)]
-            numbers = iter([scan.output(each.node) for each in _arrays(y)])
-        if dtypes == [each.dtype for each in scan.carries]:
-            break
-        # A carry that starts as 0 and then gains floats was a float all along.
-        wider = iter(dtypes)
-        carry = _each(lambda each, d=wider: Traced(cast(each.node, next(d)), each.shape), carry)
+    scan, y = _trace_body(trace, body, carry, xs, length)
+    # A carry that starts as 0 and then gains floats was a float all along.
+    while [each.dtype for each in scan.updates] != [each.dtype for each in scan.carries]:
+        pairs = zip(scan.carries.values(), scan.updates, strict=True)
+        carry, trace.n_drawn = _like(carry, (cast(a, b.dtype) for a, b in pairs)), first_draw
+        scan, y = _trace_body(trace, body, carry, xs, length)
     if not length:
         return carry, _each(lambda each: np.empty((0, *each.shape)), y)
 
     _draw_for_each_step(trace, scan, first_draw)
     _hoist(scan)
-    loop, positions = scan.close(), count()
-    return (
-        _each(lambda each: Traced(result_of("final", loop, next(positions)), each.shape), carry),
-        _each(
-            lambda each: Traced(result_of("stacked", loop, next(numbers)), (length, *each.shape)), y
-        ),
-    )
+    loop = scan.close()
+    finals, stacks = (map(partial(result_of, op, loop), count()) for op in ("final", "stacked"))
+    return _like(carry, finals), _like(y, stacks, length)
+
+
+def _like(tree: Any, nodes: Iterator[Node], *leading: int) -> Any:
+    """The nodes, in the tuples and the shapes of the tree's arrays, after any `leading` axes."""
+    return _each(lambda each: Traced(next(nodes), (*leading, *each.shape)), tree)
+
+
+def _new_variable(width: int, dtype: str) -> Node:
+    """Unlike that of any loop around it, whose values a body may use."""
+    return variable(f"traced {next(_names)}", width, dtype)
+
+
+def _trace_body(trace: Trace, body: Step, carry: Any, xs: Any, length: int) -> tuple[Scan, Any]:
+    """The loop, whose body still reaches outside it, and `y`."""
+    scan = Scan(length)
+
+    def enter(bound: dict[Node, Node], value: Traced, shape: tuple[int, ...]) -> Traced:
+        inner = _new_variable(prod(shape), value.node.dtype)
+        bound[inner] = value.node
+        return Traced(inner, shape)
+
+    with trace.in_loop():
+        state = _each(lambda value: enter(scan.carries, value, value.shape), carry)
+        x = _each(lambda value: enter(scan.sequences, value, value.shape[1:]), xs)
+        state, y = _each(lift, _step(body, state, x))
+        pairs = zip(_arrays(carry), _arrays(state), strict=True)
+        scan.updates = [cast(new.node, common_dtype([old, new])) for old, new in pairs]
+        scan.outputs = [each.node for each in _arrays(y)]
+    return scan, y
 
 
 def _draw_for_each_step(trace: Trace, scan: Scan, first: int) -> None:
-    """Each of the body's own draws becomes an item of a sequence of draws."""
-    nodes = ancestry([*scan.updates, *scan.outputs])
-    trace.n_drawn = first
-    for node in nodes:
+    """Each of the body's own draws, from place `first` on, becomes an item of a longer one."""
+    trace.n_drawn, items = first, {}
+    for node in ancestry([*scan.updates, *scan.outputs]):
         if node.op == "draw" and node.attrs[1] >= first:
-            distribution, _, *rest = node.attrs
-            width = scan.length * node.width
-            attrs = distribution, trace.reserve_draws(width), *rest
-            scan.sequences[node] = intern("draw", (), attrs, node.dtype, width)
-    if trace.n_drawn > _MOST_DRAWS:
+            items[node], width = _new_variable(node.width, node.dtype), scan.length * node.width
+            scan.sequences[items[node]] = draw(node.attrs[0], trace.reserve_draws(width), width)
+    if trace.n_drawn >= _MOST_DRAWS:
         raise ValueError(
-            f"a row would draw {trace.n_drawn:,} random numbers in one call, and {_MOST_DRAWS:,} "
-            f"is the most; take fewer steps in each call"
+            f"a row would draw {trace.n_drawn:,} random numbers in one call, and must draw under "
+            f"{_MOST_DRAWS:,}; take fewer steps in each call"
         )
+    scan.replace(items)
 
 
 def _hoist(scan: Scan) -> None:
     """Whatever is the same in all steps is worked out ahead of the loop, and shared."""
-    roots = [*scan.updates, *scan.outputs]
-    new = {each: each for each in (*scan.carries, *scan.sequences)}
-    for draw in [each for each in scan.sequences if each.op == "draw"]:
-        new[draw] = variable(f"traced {next(_names)}", draw.width, draw.dtype)
-        scan.sequences[new[draw]] = scan.sequences.pop(draw)
-
-    def inside(node: Node) -> Node:
-        if node in new or node.op in GLOBALS:
-            return new.get(node, node)
-        if node.op == "broadcast":
-            return intern(node.op, (inside(node.args[0]),), node.attrs, node.dtype, node.width)
-        if node not in stand_ins:
-            stand_ins[node] = variable(("shared", len(stand_ins)), node.width, node.dtype)
-            scan.shared[stand_ins[node]] = node
-        return stand_ins[node]
-
-    stand_ins: dict[Node, Node] = {}
+    roots, varying = [*scan.updates, *scan.outputs], {*scan.carries, *scan.sequences}
+    used = list(roots)
     for node in ancestry(roots):
-        if any(arg in new for arg in node.args):
-            args = tuple(map(inside, node.args))
-            new[node] = intern(node.op, args, node.attrs, node.dtype, node.width)
-    scan.updates, scan.outputs = [*map(inside, scan.updates)], [*map(inside, scan.outputs)]
+        if not varying.isdisjoint(node.args):
+            varying.add(node)
+            used += node.args
+    narrow = dict.fromkeys(node.args[0] if node.op == "broadcast" else node for node in used)
+    fixed = (node for node in narrow if node not in varying and node.op not in GLOBALS)
+    shared = {node: _new_variable(node.width, node.dtype) for node in fixed}
+    scan.shared = {inner: node for node, inner in shared.items()}
+    scan.replace(shared)

@@ -138,7 +138,7 @@ def test_the_heat_equation_needs_under_32_mb(gpu_route):
 def test_a_fused_solve_waits_once_a_window_and_not_once_a_step(fused):
     ode = ad.NeuralODE(ad.mlp([100, 200, 100], "tanh", seed=0))
     seen = traffic(lambda: ode(normal(100), np.linspace(0, 1, 50)), warm_up=1)[1]
-    assert kernels(seen) == 1 and seen["sync"] == 2
+    assert kernels(seen) == 2 and seen["sync"] == 1  # The second counts the unfinished rows.
 
 
 def test_a_call_runs_on_the_device_of_its_data(gpu_route):

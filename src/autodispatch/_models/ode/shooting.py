@@ -89,7 +89,8 @@ class Shooting:
                 f"pass observed.T if times are in columns"
             )
         check_penalty(goal.penalty)
-        self.weight = self.masked = None
+        self.weight: Array | None = None
+        self.masked: Array | None = None
         if goal.weight is not None:
             self._weigh(checks.host_floats(goal.weight, dtype, "weight"), (len(observed), *rows))
         weight_width = 0 if self.weight is None else self.weight.shape[-1]

@@ -139,18 +139,23 @@ class Adjoint(Integrator):
 
     def unsave(self, step: Entry[Tile], h: Tile) -> None:
         """Take in the cotangents of the times that this step saved."""
-        p, cursor = self.p, step.stop
-        due = cursor > step.first
-        with p.while_any(due):
-            weights = self.dense_weights(self.time_at(cursor - 1)[0], step)
-            bar = where(due, p.read(self.saved, slot=self.slot(cursor - 1)), 0)
-            sums = {
-                slope_bar: slope_bar + where(due, h * weight, 0) * bar
-                for slope_bar, weight in zip(self.slope_bars, weights, strict=True)
-            }
-            pull = maximum(self.pull, abs(bar))
-            p.assign({self.u_bar: self.u_bar + bar, self.pull: pull, **sums})
-            p.assign({cursor: cursor - cast(due, WIDE)})
+        p, interpolant = self.p, self.tableau.interpolant
+        with p.when(step.stop > step.first):
+            cursor, first = (p.let(cast(each, INDEX)) for each in (step.stop, step.first))
+            moments, due = [p.full(self.n_state, 0) for _ in interpolant], cursor > first
+            with p.while_any(due):
+                slot = p.let(self.slot(cursor - 1))
+                bar = where(due, p.read(self.saved, slot=slot), 0)
+                factors = self.basis(self.time_at(slot), step, due)
+                sums = {each: each + x * bar for each, x in zip(moments, factors, strict=True)}
+                pull = maximum(self.pull, abs(bar))
+                p.assign({self.u_bar: self.u_bar + bar, self.pull: pull, **sums})
+                p.assign({cursor: cursor - cast(due, INDEX)})
+            totals = {}
+            for total, weights in zip(self.slope_bars, zip(*interpolant, strict=True), strict=True):
+                terms = (h * w * moment for w, moment in zip(weights, moments, strict=True) if w)
+                totals[total] = sum(terms, start=total)
+            p.assign(totals)
 
     def unwind_stages(self, step: Entry[Tile], h: Tile, live: Tile, slot: Tile, idle: Tile) -> None:
         p, tableau, bars = self.p, self.tableau, self.slope_bars
@@ -185,8 +190,8 @@ class Adjoint(Integrator):
                         self.note_suspects(step.dt, bar, z_bar, live, slot)
         if self.dinputs is not None:
             interval = p.let(self.slot(step.first - 1))
-            total = p.read(self.dinputs, slot=interval) + held_bars[0]
-            p.write(self.dinputs, total, live, slot=interval)
+            so_far = p.read(self.dinputs, slot=interval)
+            p.write(self.dinputs, so_far + held_bars[0], live, slot=interval)
 
     def note_suspects(self, dt: Tile, bar: Tile, z_bar: Tile, live: Tile, slot: Tile) -> None:
         size = self.size(bar)
@@ -222,7 +227,7 @@ class Adjoint(Integrator):
             growth = self.size(pulled)
             p.assign({power: power * step.dt * growth})
             p.assign({probe: pulled / cast(maximum(growth, _TINY), p.dtype)})
-        z, worst, stop = sqrt(sqrt(power)), self.strain, self.time_at(step.first - 1)[1]
+        z, worst, stop = sqrt(sqrt(power)), self.strain, self.bounds_at(step.first)[0]
         is_worse, measured = (
             found & (z > worst.z),
             {worst.z: z, worst.dt: step.dt, worst.stop: stop},

@@ -1,6 +1,10 @@
 """A resumable Runge-Kutta solve: attempt a step, judge it, and save the times that it passed."""
 
+import math
 from collections.abc import Sequence
+from functools import reduce
+from itertools import starmap
+from operator import add, mul
 
 from autodispatch._ir.builder import Builder
 from autodispatch._ir.expr import (
@@ -8,7 +12,6 @@ from autodispatch._ir.expr import (
     INDEX,
     WIDE,
     Expr,
-    Value,
     as_expr,
     cast,
     equal,
@@ -35,12 +38,17 @@ from autodispatch._programs.ode.stages import (
 #: A step this close to a stop goes all the way, so that rounding leaves no sliver behind.
 _STRETCH = 1 + 1e-6
 _SMALLEST_RELATIVE_STEP = 2.0**-48
+_HEADROOM = 16
 
 
-def _combine(base: Expr, h: Expr, weights: Sequence[Value], slopes: Sequence[Expr]) -> Expr:
-    """base + h sum_j weights_j slopes_j."""
-    terms = [k * w for w, k in zip(weights, slopes, strict=False) if isinstance(w, Expr) or w]
-    return base + h * sum(terms[1:], terms[0]) if terms else base
+def _combine(h: Expr, weights: Sequence[float], slopes: Sequence[Expr]) -> Expr:
+    """h sum_j weights_j slopes_j.
+
+    Weights of up to 50 add up to 1 or less, so they meet only differences from the first slope.
+    """
+    first, *others = slopes
+    terms = (w * (k - first) for w, k in zip(weights[1:], others, strict=False) if w)
+    return h * reduce(add, [*terms, math.fsum(weights) * first])
 
 
 class Integrator(Stages):
@@ -119,7 +127,7 @@ class Integrator(Stages):
         p, clock, u = self.p, self.clock, self.u
         unset = equal(clock.dt, 0)
         with p.when(unset):
-            held, stop = self.held_inputs(clock.cursor), self.time_at(clock.cursor - 1)[1]
+            held, stop = self.held_inputs(clock.cursor), self.bounds_at(clock.cursor)[0]
             probe, trial, initial = p.let(u), p.full(1, 0, WIDE), self.slopes[0]
             with p.repeat(2) as evaluation:
                 slope = self.dynamics.slope(self.point(probe, held, clock.t + trial))
@@ -133,7 +141,7 @@ class Integrator(Stages):
     def attempt(self, running: Tile, fresh: Tile) -> None:
         """Try one step on each running row, and move on those that pass."""
         p, clock, u, tableau = self.p, self.clock, self.u, self.tableau
-        _, stop, longest = self.time_at(clock.cursor - 1)
+        stop, longest = self.bounds_at(clock.cursor)
         planned = minimum(clock.dt, longest)
         lands = p.let(clock.t + planned * _STRETCH >= stop)
         dt, end = where(lands, stop - clock.t, planned), where(lands, stop, clock.t + planned)
@@ -141,7 +149,7 @@ class Integrator(Stages):
         step = Entry(*columns_of(entry))
         h = self.signed(step.dt)
         self.evaluate_stages(step, h, running, fresh)
-        new_u = p.let(_combine(u, h, tableau.b, self.slopes))
+        new_u = p.let(u + _combine(h, tableau.b, self.slopes))
         accepted = self.judge(step, h, new_u, running)
         self.save(step, h, accepted)
         self.note_step(entry, h, running, accepted)
@@ -167,7 +175,7 @@ class Integrator(Stages):
         with p.repeat(tableau.n_stages) as stage:
             for index, weights in enumerate(tableau.a):
                 with p.case(stage, index):
-                    p.assign({z: _combine(self.u, h, weights, self.slopes)})
+                    p.assign({z: self.u + _combine(h, weights, self.slopes) if index else self.u})
                     if self.has_time:
                         p.assign({t: self.stage_time(index, step)})
             self.note_stage(z, stage, running)
@@ -184,7 +192,9 @@ class Integrator(Stages):
             accepted = p.let(running & is_finite(p.reduce("sum", 0 * new_u)))
             p.assign({clock.status: where(running & ~accepted, NOT_FINITE, clock.status)})
             return accepted
-        error = p.let(self.controller.norm(self.estimate(h), maximum(abs(new_u), abs(self.u))))
+        # A slope that is about to overflow fails now, or the steps would creep up to it for ever.
+        magnitude = maximum(abs(new_u), abs(self.u)) + 0 * (_HEADROOM * self.slopes[0])
+        error = p.let(self.controller.norm(self.estimate(h), magnitude))
         accepted = p.let(running & (error <= 1))
         proposal = step.dt * self.controller.growth(error)
         # A step cut short by a stop says nothing against the longer one that was planned.
@@ -201,15 +211,21 @@ class Integrator(Stages):
 
     def estimate(self, h: Tile) -> Expr:
         """Of the error of the step whose `slopes` these are."""
-        return _combine(as_expr(0, self.p.dtype), h, self.tableau.error, self.slopes)
+        return _combine(h, self.tableau.error, self.slopes)
 
     def save(self, step: Entry[Tile], h: Tile, accepted: Tile) -> None:
         """Record the solution at each time that an accepted step reached."""
-        p, cursor = self.p, self.clock.cursor
-        time = self.time_at(cursor)[0]
-        due = accepted & (time <= step.end) & self.unfinished
-        with p.while_any(due):
-            value = _combine(self.u, h, self.dense_weights(time, step), self.slopes)
-            self.record(value, self.slot(cursor), due)
-            p.assign({cursor: cursor + cast(due, WIDE)})
-            p.assign({time: self.time_at(cursor)[0]})
+        p = self.p
+        cursor = p.let(cast(self.clock.cursor, INDEX))
+        time = self.time_at(cursor)
+        due = p.let(accepted & (time <= step.end) & self.unfinished)
+        with p.when(due):
+            terms = [p.let(_combine(h, each, self.slopes)) for each in self.tableau.interpolant]
+            with p.while_any(due):
+                pairs = zip(self.basis(time, step, due), terms, strict=True)
+                self.record(self.u + reduce(add, starmap(mul, pairs)), self.slot(cursor), due)
+                p.assign({cursor: cursor + cast(due, INDEX)})
+                following = self.time_at(cursor)
+                goes_on = due & (following <= step.end) & (cursor < self.times.n_slots)
+                p.assign({time: following, due: goes_on})
+            p.assign({self.clock.cursor: cast(cursor, WIDE)})

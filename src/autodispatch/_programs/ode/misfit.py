@@ -35,12 +35,12 @@ class Misfit:
         counts = p.let(due & (slot <= self.length) & ((slot > 0) | equal(self.first, 0)))
         time = p.let(self.first + minimum(slot, self.length))
         data = (p.read(each, slot=time, row=self.series) for each in self.data)
-        given = {**dict(enumerate([value, *data])), "seed": cast(self.per_term, p.dtype)}
-        wanted = [term]
+        leaves, wanted = Leaves(p, [], dict(enumerate([value, *data]))), [term]
+        leaves.given["seed"] = cast(self.per_term, p.dtype)
         if self.cotangent is not None:
             pulled = vjp(term, placeholder("seed", 1), [prediction]).inputs
             wanted.append(pulled.get(prediction) or zeros(prediction.width))
-        total, *bars = Lowering(p, Leaves(p, [], given), wanted).write()
+        total, *bars = Lowering(p, leaves, wanted).write()
         p.assign({self.loss: self.loss + where(counts, cast(total, WIDE) * self.per_term, 0)})
         if self.cotangent is not None:
             p.write(self.cotangent, where(counts, bars[0], 0), due, slot=slot)

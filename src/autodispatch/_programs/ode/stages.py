@@ -4,7 +4,6 @@ Rows advance together, each with its own time and step size. Time is float64 and
 zero: the caller's time is origin + direction t.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -14,11 +13,10 @@ from autodispatch._ir.expr import (
     INDEX,
     WIDE,
     Expr,
-    Value,
-    as_expr,
     cast,
     maximum,
     minimum,
+    where,
 )
 from autodispatch._ir.problem import Task
 from autodispatch._ir.program import Tile
@@ -157,8 +155,12 @@ class Stages:
     def slot(self, cursor: Expr) -> Expr:
         return minimum(maximum(cast(cursor, INDEX), 0), self.times.n_slots - 1)
 
-    def time_at(self, cursor: Expr) -> list[Tile]:
-        return columns_of(self.p.read(self.times, slot=self.slot(cursor)))
+    def time_at(self, cursor: Expr) -> Tile:
+        return self.p.read(self.times, 1, slot=self.slot(cursor))
+
+    def bounds_at(self, cursor: Expr) -> list[Tile]:
+        """The next stop and the longest step, on the way to time number `cursor`."""
+        return columns_of(self.p.read(self.times, 2, slot=self.slot(cursor - 1), column=1))
 
     def held_inputs(self, cursor: Expr) -> list[Tile]:
         """The inputs in force on the way to time number `cursor`."""
@@ -180,15 +182,10 @@ class Stages:
         c = self.tableau.c[stage]
         return step.end if c == 1 else step.t + c * step.dt
 
-    def dense_weights(self, time: Expr, step: Entry[Tile]) -> Sequence[Value]:
-        """The weights of the stages in the solution at `time`, within the step."""
+    def basis(self, time: Expr, step: Entry[Tile], due: Expr) -> list[Expr]:
+        """The factors of the tableau's `interpolant` at `time`, or 0 if not `due`."""
         if not self.tableau.dense:
-            return self.tableau.b
-        theta = (time - step.t) / step.dt
-        weights = []
-        for coefficients in self.tableau.dense:
-            weight = as_expr(0, WIDE)
-            for coefficient in reversed(coefficients):
-                weight = (weight + coefficient) * theta
-            weights.append(cast(weight, self.p.dtype))
-        return weights
+            return [cast(due, self.p.dtype)]
+        x = where(due, cast((time - step.t) / step.dt, self.p.dtype), 0)
+        arch = x * (1 - x)
+        return [x, arch, x * arch, arch * arch]

@@ -9,7 +9,7 @@ class Tableau:
     """k_i = f(u + h sum_j a_ij k_j) at time t + c_i h;  u' = u + h sum_i b_i k_i.
 
     `error` weighs the stages into an estimate of the local error, of order h^`order`. `dense`
-    gives each b_i as a polynomial in the fraction of the step, by its coefficients from the first
+    gives each b_i as a quartic in the fraction of the step, by its coefficients from the first
     power up. A method without them takes fixed steps, and ends one at every time to be saved.
     """
 
@@ -30,6 +30,22 @@ class Tableau:
     @property
     def adaptive(self) -> bool:
         return bool(self.error)
+
+    @property
+    def interpolant(self) -> tuple[tuple[float, ...], ...]:
+        """The stages' weights for each of x, x(1-x), x^2(1-x) and x^2(1-x)^2, at the fraction x.
+
+        The powers in `dense` cancel to a hundredth of their size, which float32 could not bear.
+        """
+        if not self.dense:
+            return (self.b,)
+        first, _, third, fourth = zip(*self.dense, strict=True)
+        return (
+            self.b,
+            tuple(d - b for d, b in zip(first, self.b, strict=True)),
+            tuple(-d3 - 2 * d4 for d3, d4 in zip(third, fourth, strict=True)),
+            fourth,
+        )
 
     @property
     def first_same_as_last(self) -> bool:

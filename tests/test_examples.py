@@ -108,6 +108,14 @@ def test_multiple_shooting_finds_the_cycle(run, tmp_path):
     assert (tmp_path / "predator_prey.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_rates_of_lotka_volterra_are_recovered(run, tmp_path):
+    output = run("lotka_volterra.py")
+    assert figure("growth rate", output) == pytest.approx(1.3, rel=0.1)
+    assert figure("death rate", output) == pytest.approx(1.8, rel=0.1)
+    assert figure("forecast error", output) < 0.1
+    assert (tmp_path / "lotka_volterra.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.skipif(not LYNX.exists(), reason="the lynx and hare counts are not here")
 def test_lynx_and_hare(run):
     assert figure("unexplained variance", run("predator_prey.py", LYNX)) < 0.2

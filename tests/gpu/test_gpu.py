@@ -18,6 +18,7 @@ ORACLE_TESTS = [
     "test_frozen.py",
     "test_dropout.py",
     "test_ode.py",
+    "test_ode_functions.py",
     "test_long_programs.py",
 ]
 

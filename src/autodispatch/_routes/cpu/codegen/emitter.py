@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 from autodispatch._ir.counts import is_slow
-from autodispatch._ir.expr import Apply, Constant, Expr, nodes
+from autodispatch._ir.expr import Apply, Expr, nodes
 from autodispatch._ir.problem import ITEMSIZE
 from autodispatch._ir.program import (
     Accumulate,
@@ -236,24 +236,6 @@ class Emitter(ABC):
         return Printer(
             self.simd, self.expand, lambda leaf: self.load(renamed.get(leaf, leaf), spot), known
         )
-
-    def constants(self, statement: Map) -> dict[Expr, Value]:
-        """The coefficients of a long formula, in registers ahead of its loops."""
-        if not any(is_slow(node) and node.width > 1 for node in nodes(statement.formulas)):
-            return {}
-        expanded = nodes(map(self.expand, statement.formulas))
-        wide = (node for node in expanded if isinstance(node, Apply) and node.width > 1)
-        hold = cache(lambda dtype, value: self.simd.splat(self.code.opaque(TYPES[dtype](value))))
-        return {
-            node: hold(node.dtype, float(node.value))
-            for node in dict.fromkeys(arg for each in wide for arg in each.args)
-            if isinstance(node, Constant) and node.dtype.startswith("float") and node.value
-        }
-
-    def per_row_values(self, statement: Map, printer: Printer) -> dict[Expr, Value]:
-        """The parts of the formulas that are the same for all features, ahead of their loop."""
-        expanded = nodes(map(self.expand, statement.formulas))
-        return {node: printer(node) for node in expanded if node.width == 1}
 
     def assign(self, statement: Map, printer: Printer, spot: Spot) -> list[Value]:
         """Do the assignments at one spot, and return the values that are to be reduced."""

@@ -5,12 +5,14 @@ enough past a long one to find the next.
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 from autodispatch._ir.counts import is_slow
-from autodispatch._ir.expr import Apply, Expr, nodes
+from autodispatch._ir.expr import Apply, Constant, Expr, nodes
 from autodispatch._ir.program import Map, Tile
 from autodispatch._routes.cpu.codegen.code import Value
 from autodispatch._routes.cpu.codegen.emitter import Emitter, Spot, n_operations
+from autodispatch._routes.cpu.codegen.simd import TYPES
 
 #: A longer formula has chains of its own to take turns with, and would be slow to compile.
 _MOST_VECTORS, _MOST_OPERATIONS = 4, 256
@@ -26,21 +28,34 @@ class Weave:
     ) -> None:
         self.emitter, self.statement, self.aliases = emitter, statement, aliases
         self.n_vectors = 1
+        self._steps = nodes(map(emitter.expand, statement.formulas))
+        self._constants: dict[Expr, Value] = {}
+        self._known: dict[Expr, Value] = {}
         if any(is_slow(node) and node.width > 1 for node in nodes(statement.formulas)):
             self.n_vectors = min(max(_MOST_OPERATIONS // n_operations(statement), 1), _MOST_VECTORS)
-        has_room = emitter.simd.target.vectors.n_registers >= _REGISTERS_TO_SPARE
-        self._constants = emitter.constants(statement) if has_room else {}
-        self._known: dict[Expr, Value] = {}
+            if emitter.simd.target.vectors.n_registers >= _REGISTERS_TO_SPARE:
+                self._hold_constants()
+
+    def _hold_constants(self) -> None:
+        simd = self.emitter.simd
+        hold = cache(lambda dtype, value: simd.splat(simd.code.opaque(TYPES[dtype](value))))
+        wide = (node for node in self._steps if isinstance(node, Apply) and node.width > 1)
+        self._constants = {
+            node: hold(node.dtype, float(node.value))
+            for node in dict.fromkeys(arg for each in wide for arg in each.args)
+            if isinstance(node, Constant) and node.dtype.startswith("float") and node.value
+        }
 
     def begin_row(self, spot: Spot) -> None:
+        """Work out what is the same for all features, ahead of their loop."""
         printer = self.emitter.printer(spot, self._constants, self.aliases)
-        self._known = self.emitter.per_row_values(self.statement, printer)
+        self._known = {node: printer(node) for node in self._steps if node.width == 1}
 
     def assign(self, spots: Sequence[Spot]) -> list[list[Value]]:
         """Do the assignments, and return for each spot the values that are to be reduced."""
         emitter, statement = self.emitter, self.statement
         printers = [emitter.printer(spot, self._known, self.aliases) for spot in spots]
-        for node in nodes(map(emitter.expand, statement.formulas), skip=self._known.__contains__):
+        for node in (node for node in self._steps if node not in self._known):
             for printer in printers:
                 printer.step(node)
             if self._is_tied(node, len(spots)):

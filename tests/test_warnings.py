@@ -1,5 +1,6 @@
 """What runs, but hardly as its caller means, gets one warning at the caller's line."""
 
+import warnings
 from contextlib import contextmanager
 
 import numpy as np
@@ -114,3 +115,14 @@ def test_a_subclass_may_have_attributes_of_its_own():
     optimizer.warmup = 10
     with one_warning("assign lr"):
         optimizer.learning_rate = 0
+
+
+@pytest.mark.parametrize(("ending", "loss"), [("sigmoid", "bce"), ("softmax", "cross_entropy")])
+@pytest.mark.parametrize("after", [ad.Clip(1e-7, 1 - 1e-7), ad.Scale(0.98, 0.01)])
+def test_probabilities_that_would_be_read_as_logits(ending, loss, after):
+    x, y = np.eye(2, dtype="float32"), np.eye(2, dtype="float32")
+    with ad.use("numpy"), pytest.warns(UserWarning, match="as logits"):
+        ad.Chain(ad.Dense(2, 2, ending), after).fit(x, y, loss=loss, epochs=1)
+    with ad.use("numpy"), warnings.catch_warnings(action="error"):
+        ad.Chain(ad.Dense(2, 2), after).fit(x, y, loss=loss, epochs=1)
+        ad.Chain(ad.Dense(2, 2, ending)).fit(x, y, loss=loss, epochs=1)

@@ -64,6 +64,16 @@ LOSSES = {
 }
 
 
+def misreads(loss: Loss, output: Node) -> bool:
+    """Whether it would take for logits what are probabilities, only clipped or scaled."""
+    if loss.absorbs is None or before(loss.absorbs, output):
+        return False
+    while output.op in ("differentiated_as", "clip", "add", "subtract", "multiply"):
+        if before(loss.absorbs, output := output.args[0]):
+            return True
+    return False
+
+
 def one_hot(label: Node, width: int) -> Node:
     """Probabilities for a label. One that is out of range gives NaN, never a quiet zero."""
     return cast(equal(iota(width), label), REAL) + index_guard(label, width)

@@ -12,6 +12,7 @@ from autodispatch._graph.graph import Footprint, Graph, Port, Result, Shape
 from autodispatch._graph.node import REAL, gated, placeholder
 from autodispatch._graph.rewriting import inline
 from autodispatch._models.inputs import checks
+from autodispatch._models.inputs.caution import warn
 from autodispatch._models.parts.body import Bodied, Body, Stream, body_of, drawing
 from autodispatch._models.parts.part import Part
 from autodispatch._models.parts.trainee import Trainee
@@ -21,7 +22,7 @@ from autodispatch._models.train.epochs import Data
 from autodispatch._models.train.penalty import Penalty, check_penalty, penalised, penalty_operands
 from autodispatch._models.train.sources import Posed, Source
 from autodispatch._programs.criterion import Criterion, Term
-from autodispatch._programs.losses import LOSSES, supervised
+from autodispatch._programs.losses import LOSSES, misreads, supervised
 from autodispatch._routes.places import Array
 
 
@@ -216,10 +217,15 @@ class Supervised(Source):
                 raise
 
     def doubt_targets(self, arguments: tuple[Any, ...]) -> None:
-        """Warn of targets that a fit can learn from, but that look like a mistake."""
+        """Warn of what a fit can learn from, but that looks like a mistake."""
         (_, _, y, weight, loss), layout = arguments[:5], self.layout(*arguments[:5])
         if loss == "cross_entropy" and not layout.labels and self.n_out > 1:
             targets.doubt_sums(y, None if weight is None else weight.reshape(layout.weight) == 0)
+        if loss in LOSSES and misreads(LOSSES[loss], self.graph.results[0].node):
+            warn(
+                f"{loss} takes this model's outputs as logits, though they are probabilities that "
+                f"were clipped or scaled; end the model at its sigmoid or softmax, or before it"
+            )
 
 
 class Mode(NamedTuple):

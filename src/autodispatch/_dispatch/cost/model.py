@@ -24,7 +24,7 @@ ENTRY_ESTIMATES = {
     "step": 4e-6,
     "vjp": 3.9e-7,
     "jacobian": 6e-7,
-    "ode": 2.8e-5,
+    "ode": 4e-6,
     "blend": 4e-6,
 }
 #: The key of the rates that serve every kind of problem that has none of its own.

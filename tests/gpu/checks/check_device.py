@@ -196,3 +196,20 @@ def test_an_ode_on_gpu_input_whose_clocks_pass_through_in_windows(gpu_route, wor
     u0, ts = np.linspace(1, 2, 17_000)[:, None], np.array([0, 0.05, 0.1])
     solution = ad.NeuralODE(net, rtol=1e-6)(cp.asarray(u0), cp.asarray(ts))
     np.testing.assert_allclose(host(solution), np.exp(-0.5 * ts)[:, None, None] * u0, rtol=1e-6)
+
+
+@pytest.mark.parametrize("choice", ["cupy-fused", "numpy"])
+def test_an_ode_on_gpu_input_gives_its_results_there(choice):
+    """u' = w u + b from rest, whose gradient needs shorter steps, and so a visit to the host."""
+    ode = ad.NeuralODE(ad.Chain(ad.Dense(1, 1).with_weights([[-1]], [0]), dtype="float64"))
+    ts, observed = [0, 5, 10], cp.asarray([[0], [0], [1.0]])
+    options = {"segments": 2, "penalty": ad.Penalty(l2=0.1)}
+    expected = np.array([-0.1, 2 / 3 * np.expm1(-5)])
+    with ad.use(choice):
+        value, gradient = ode.value_and_grad(ts, observed, **options)
+        du0, _ = ode.vjp(observed[0], ts, observed)
+        ode.fit(ts, observed, optimizer=ad.SGD(0.1), epochs=1, **options)
+    assert host(value) == pytest.approx(1 / 3 + 0.05)
+    np.testing.assert_allclose(host(gradient), expected, rtol=1e-3)
+    np.testing.assert_allclose(host(du0), np.exp(-10), rtol=1e-3, atol=1e-6)
+    np.testing.assert_allclose(ode.net.params, [-1, 0] - 0.1 * expected, rtol=1e-3)

@@ -307,3 +307,14 @@ def test_functions_that_are_no_right_hand_side_are_refused(shapes, body, error, 
 def test_bad_arguments_are_refused_by_name(call, message):
     with ad.use("numpy"), pytest.raises(ValueError, match=message):
         call()
+
+
+def test_segments_of_so_many_series_that_they_lie_across_the_lanes():
+    ts, observed = np.array([0, 0.3, 1, 1.2]), normal(4, 301, 1)
+    spans, starts = np.array([0.3, 1, 0.2])[:, None, None], observed[[0, 0, 2]]
+    predicted = starts * np.exp(-0.5 * spans)
+    errors, by_k = predicted - observed[1:], -spans * predicted
+    counts = np.array([1, 1 + 3 * 4, 1])[:, None, None] / observed.size  # The second is a gap too.
+    value, (dk,) = decay(0.5).value_and_grad(ts, observed, segments=2, continuity=3)
+    assert value == pytest.approx(np.sum(counts * errors**2), rel=1e-5)
+    assert dk == pytest.approx(np.sum(counts * 2 * errors * by_k), rel=1e-4)

@@ -199,7 +199,8 @@ def _change(old: Array, new: Array, floor: Array | float) -> float:
         return 0.0
     size = abs(new).astype(float)
     scale = size + size.mean(axis=-1, keepdims=True) + floor + np.finfo(new.dtype).tiny
-    return float(np.nan_to_num(abs(new - old) / scale, nan=math.inf).max())
+    worst = float((abs(new - old) / scale).max())
+    return math.inf if math.isnan(worst) else worst
 
 
 def _at_a_kink(changes: list[float], rtol: float) -> bool:

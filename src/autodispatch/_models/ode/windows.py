@@ -22,7 +22,7 @@ _GIVEN = (
     *("limits", "times", "inputs", "start", "clock", "state", "saved"),
     *("state_bar", "strain", "dinputs", "observed", "weight", "segments", "scales"),
 )
-_START = _GIVEN.index("start")
+_START, _SAVED = map(_GIVEN.index, ("start", "saved"))
 #: The operands whose first axis is their slots.
 _SLOTTED = frozenset({"times", "inputs", "saved", "dinputs", "observed", "weight", "segments"})
 
@@ -94,7 +94,7 @@ class Launch(Compiled):
         return min(wanted, self._room(n_rows), kept if self.is_taped and kept >= likely else wanted)
 
     def bind(self, span: Span, *arguments: Any) -> Binding:
-        task = self.task if span.is_first else replace(self.task, resumes=True)
+        task = replace(self.task, resumes=arguments[_SAVED] is not None)
         named, start = task.program.named, arguments[_START]
         names = *_GIVEN, *(f"weights{i}" for i in range(len(arguments) - len(_GIVEN)))
         operands = {name: x for name, x in zip(names, arguments, strict=True) if x is not None}

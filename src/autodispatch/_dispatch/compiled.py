@@ -15,7 +15,7 @@ import numpy as np
 
 from autodispatch._dispatch.call import Call, call_for
 from autodispatch._dispatch.environment import Cache
-from autodispatch._dispatch.residency import Holder, resident_of
+from autodispatch._dispatch.residency import Holder, Resident, resident_of
 from autodispatch._dispatch.settings import SETTINGS, current_settings
 from autodispatch._ir.problem import Problem
 from autodispatch._routes import places
@@ -242,7 +242,10 @@ def _signature(bound: _Bound, arguments: tuple[Any, ...]) -> Words | None:
         results if isinstance(binding.results, list) else results[0],
         {position: array for position, array in constants.items() if array is not None},
         SETTINGS,
-        ("resident", "uncontested" if task.updates_weights else "host"),
+        (
+            vars(Holder)["resident"],
+            vars(Resident)["uncontested" if task.updates_weights else "host"],
+        ),
     )
 
 

@@ -28,20 +28,20 @@ class Resident:
     saved its readers, or would have.
     """
 
+    __slots__ = ("__dict__", "copies", "host", "uncontested")
     # Every update makes a few of these, and most never open an account.
     forgone = forgone_writing = 0.0
     worth: Mapping[Place, float] = MappingProxyType({})
     watched = False
-    host: Array | None = None
-    uncontested: Array | None = None
 
     def __init__(self, array: Array, previous: "Resident | None" = None) -> None:
         place = None if type(array) is np.ndarray else places.place_of(array)
         self.copies: dict[Place, Array] = {place: array}
         if previous is not None and previous.forgone_writing:
             self.forgone_writing = previous.forgone_writing
-        if place is None and (previous is None or not previous.watched):
-            self.host = self.uncontested = array
+        is_hidden = place is not None or (previous is not None and previous.watched)
+        self.host: Array | None = None if is_hidden else array
+        self.uncontested = self.host
 
     @property
     def n_bytes(self) -> int:
@@ -92,7 +92,7 @@ class Resident:
 class Holder:
     """Whatever has a value that updates replace."""
 
-    __slots__ = ()
+    __slots__ = ("resident",)
     resident: Resident
 
 

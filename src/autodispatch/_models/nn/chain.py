@@ -74,7 +74,7 @@ class Chain(Network, SingleLearner):
         layers = self._net.blueprints[0]
         return with_each_weighted(layers, lambda layer: layer.with_weights(*pairs.pop(0)))
 
-    def __call__(self, x: Any, out: Any = None, *, train: bool | None = None) -> Array:
+    def __call__(self, x: Any, out: Any = None, train: bool | None = None) -> Array:
         """(..., n_in) -> (..., n_out), into `out` if it is given.
 
         Dropout acts only within a `step` or a `fit`, unless `train` is True or False.

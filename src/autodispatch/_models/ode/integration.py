@@ -40,7 +40,7 @@ _NO_DATA = None, None, None, None
 class Held(Holder):
     """Weights that stay as they are for all the launches of a job."""
 
-    __slots__ = ("resident",)
+    __slots__ = ()
 
     def __init__(self, resident: Resident) -> None:
         self.resident = resident

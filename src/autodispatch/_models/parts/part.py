@@ -97,6 +97,7 @@ class Part(Holder):
     def copy(self) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
+        twin.resident = self.resident
         twin._begin_life()
         return twin
 

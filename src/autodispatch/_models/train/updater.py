@@ -24,7 +24,7 @@ class OptimizerState(Holder):
     It belongs to the parts with these `tokens`, if any part has them. It never changes.
     """
 
-    __slots__ = ("clock", "resident", "serves", "tokens")
+    __slots__ = ("clock", "serves", "tokens")
 
     def __init__(
         self, serves: str, moments: Resident, clock: Array, tokens: tuple[Any, ...]

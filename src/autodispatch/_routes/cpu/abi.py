@@ -91,7 +91,7 @@ class Signature(IntEnum):
     #: A context variable, and the object that it must hold.
     VARIABLE = 4
     SETTINGS = 5
-    #: The names of the two attributes that lead from a holder to its array.
+    #: The descriptors of the two slots that lead from a holder to its array.
     PATH = 6
     #: Whether the results come as a tuple. Otherwise there is one.
     IS_TUPLE = 8

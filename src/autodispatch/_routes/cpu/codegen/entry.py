@@ -30,6 +30,8 @@ from autodispatch._routes.cpu.codegen.frames import new_frame, stack_words
 from autodispatch._routes.cpu.codegen.simd import TYPES
 
 _PLAIN = ArrayFlag.C_CONTIGUOUS | ArrayFlag.ALIGNED
+#: Py_tp_descr_get, in the stable ABI.
+_DESCR_GET = 54
 
 
 def define_enter(module: Any, name: str, run: Code) -> None:
@@ -98,7 +100,10 @@ def _define_fits(module: Any) -> Code:
             code.builder.ret(BIT(0))
 
     def attribute(owner: Pointer, step: int) -> Pointer:
-        found = _object(code, "PyObject_GetAttr", owner, signature.follow(Signature.PATH + step))
+        """Straight from its descriptor, which takes a third as long as by its name."""
+        descriptor = signature.follow(Signature.PATH + step)
+        get = _object(code, "PyType_GetSlot", descriptor.follow(ArrayWord.TYPE), I32(_DESCR_GET))
+        found = _object(code, get, descriptor, owner, ADDRESS(None))
         with code.when(found.address.equals(0)):
             code.call("PyErr_Clear")
         return found

@@ -33,7 +33,6 @@ _PYTHON_SYMBOLS = (
     "PyLong_AsLongLong",
     "PyMem_RawFree",
     "PyMem_RawMalloc",
-    "PyObject_GetAttr",
     "PyObject_Vectorcall",
     "PyThread_acquire_lock",
     "PyThread_release_lock",
@@ -41,6 +40,7 @@ _PYTHON_SYMBOLS = (
     "PyTuple_New",
     "PyTuple_SetItem",
     "PyTuple_Size",
+    "PyType_GetSlot",
 )
 
 

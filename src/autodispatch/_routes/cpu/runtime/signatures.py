@@ -1,9 +1,9 @@
 """Describes a kind of call to the native entry, which then makes such calls without Python."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from math import prod
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ def signature(
     results: Item | list[Item],
     constants: Mapping[int, np.ndarray[Any, Any]],
     variable: ContextVar[Any],
-    path: tuple[str, str],
+    path: tuple[MemberDescriptorType, MemberDescriptorType],
 ) -> Words | None:
     """None unless `plan` is a bare kernel. It holds while `variable` is what it is now."""
     header, is_tuple = getattr(plan, "__self__", None), isinstance(results, list)
@@ -41,7 +41,7 @@ def signature(
         return None
     from autodispatch._routes.cpu.runtime.native import runtime
 
-    named = variable, variable.get(), *map(sys.intern, path)
+    named = variable, variable.get(), *path
     words = np.zeros(Signature.SLOTS + (len(items) + len(constants)) * Slot.SIZE, np.int64)
     words[: Signature.SLOTS] = (
         *(header.ctypes.data, id(np.ndarray), runtime().new_array or 0, id(_BYTE), *map(id, named)),

@@ -71,6 +71,14 @@ FUNCTIONS = {
         SPELT_NORM + "i = Reciprocal(r); k = Mul(i, positive5); p = Mul(z, k); o = Mul(m, k);"
         "f = Sub(b2, o); h = Add(p, f)"
     ),
+    "norm, as tf2onnx has it": around(
+        BATCH + "f = Concat<axis = 0>(#[1], n, #[5, 1]); t = Reshape(z, f); o = Expand(#1, n);"
+        "e = Expand(#0, n); m = ReduceMean(t, #[0, 2, 3]); mean = Reshape(m, #[-1]); d = Sub(t, m);"
+        "q = ReduceSumSquare<keepdims = 0>(d, #[0, 2, 3]); l = Shape(t); g = Gather(l, #[0, 2, 3]);"
+        "p = ReduceProd<keepdims = 0>(g); k = Cast<to = 1>(p); v = Div(q, k); w = Shape(z);"
+        "u = BatchNormalization(t, o, e, mean, v); r = Reshape(u, w); i = Mul(r, positive5);"
+        "h = Add(i, b2)"
+    ),
     "norm, one node": around("h = LayerNormalization(z, positive5, b2)"),
     "tanh gelu, spelt out": around(
         "p = Pow(z, #3); q = Mul(p, #0.044715); r = Add(z, q); s = Mul(r, #0.7978846);"
@@ -135,6 +143,7 @@ def test_functions_match_onnx_runtime(name, tmp_path):
         ("norm, one node", "W b positive5 b2 V c"),
         ("norm, spelt out", "W b positive5 b2 V c"),
         ("norm, as Keras has it", "W b positive5 b2 V c"),
+        ("norm, as tf2onnx has it", "W b positive5 b2 V c"),
         ("tanh gelu, spelt out", "W b V c"),
         ("slope for each unit", "W b b2 V c"),
         ("used twice", "W b S V c"),
@@ -159,6 +168,14 @@ def test_arguments_and_results_lose_their_batch_axis(tmp_path):
     f = convert(FUNCTIONS["masked actions"], tmp_path)
     shapes = [y.shape for y in f(np.ones((9, 4)), mask=np.ones((9, 5), bool))]
     assert shapes == [(9, 1), (9, 5), (9, 1), (9, 1), (9, 1, 5)]
+
+
+def test_constants_and_inputs_are_results_only_on_request(tmp_path):
+    model = build(DENSE + "k = Identity(c); y = Mul(z, z); same = Identity(x)", outputs="k y same")
+    assert_function_matches(convert(model, tmp_path), model, ["y"])
+    x = np.ones((9, 4))
+    k, _, same = convert(model, tmp_path, output=["k", "y", "same"])(x)
+    assert (k == np.float32(TENSORS["c"])).all() and (same == x).all()
 
 
 def test_input_names_become_identifiers(tmp_path):

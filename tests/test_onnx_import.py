@@ -201,6 +201,9 @@ CHAINS = {
     "relu6": around("h = Clip(z, #0, #6)"),
     "distant clip": around("h = Clip(z, #-1e9, #1e9)"),
     "bound as a relu": around("t = Min(z, #1); h = Sub(z, t)"),
+    "sum of picked features": build(
+        DENSE + "h = Relu(z); t = Gather<axis = 1>(h, #[3, 4, 0, 1]); y = ReduceSum(t, #[1])"
+    ),
     "clipped actions": build(DENSE + "y = Clip<min = -1.0, max = 1.0>(z)", opset=9),
     "softmax": build(DENSE + "y = Softmax(z)"),
     "softmax, old default axis": build(
@@ -260,6 +263,9 @@ OTHERS = {
     "division by zero": around("bad = Div(z, some_zero); h = Relu(bad)"),
     "wrong width": build(DENSE + "bad = MatMul(z, W); y = Relu(bad)"),
     "unknown attribute": around("bad = Relu<ceiling = 6.0>(z); h = Relu(bad)"),
+    "softmax of a fixed batch of tokens": build(
+        "z = MatMul(x, W); bad = Softmax<axis = 0>(z); y = Identity(bad)", "3,3,4"
+    ),
     "sampled": around("bad = RandomNormalLike(z); h = Add(z, bad)"),
     "running sum of the batch": around("bad = CumSum(z, #i0); h = Relu(bad)"),
     "best row": build(DENSE + "bad = ArgMax(z); y = Cast<to = 1>(bad)"),
@@ -357,6 +363,11 @@ def test_clipped_observations_add_no_layer(tmp_path):
     chain = convert(model, tmp_path)
     assert [type(layer) for layer in chain.layers] == [ad.Scale, ad.Clip, ad.Dense]
     assert_matches(chain, model)
+
+
+def test_a_mean_is_a_layer_of_its_own(tmp_path):
+    last = convert(CHAINS["mean of features"], tmp_path).layers[-1]
+    np.testing.assert_array_equal(last.weights[0], np.full((5, 1), 0.2, "float32"))
 
 
 _UNARY = [

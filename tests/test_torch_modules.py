@@ -114,6 +114,10 @@ MODULES = {
         [(None, 3), (None, 1), (3,)],
     ),
     "no batch": lambda: (custom(lambda m, x: m.g(m.f(x.flatten()).sin())), [(2, 2)]),
+    "filled for the batch": lambda: (
+        custom(lambda m, x: m.g(m.f(x) * m.f(x.new_ones(len(x), 4)).exp())),
+        [ROWS],
+    ),
     "in place": lambda: (custom(in_place), [ROWS]),
     "assorted": lambda: (
         custom(assorted, slopes=nn.PReLU(5), norm=batch_norm(), rms_norm=nn.RMSNorm(5)),
@@ -218,6 +222,41 @@ def test_layer_norm_and_cells_need_no_example(make, shapes):
     assert_same_results(ad.from_torch(module), module, arguments)
 
 
+@pytest.mark.parametrize("batch", [1, 6])
+def test_the_batch_of_a_recurrent_layer_is_found_on_its_second_axis(batch):
+    module = nn.GRU(4, 5).double()
+    f = ad.from_torch(module, draw((6, batch, 4), 0))
+    assert_same_results(f, module, [draw((6, None, 4), 7)])
+
+
+def test_no_other_axis_stands_in_for_a_batch_that_is_mixed():
+    with pytest.raises(ValueError, match=r"'mean'.*mixes"):
+        ad.from_torch(custom(lambda m, x: m.f(x - x.mean(0))), draw(SEQUENCES, 6))
+
+
+def test_a_distribution_converts_and_keeps_its_checks():
+    def log_prob(m, x):
+        return torch.distributions.Normal(m.f(x), m.spread.exp()).log_prob(x[:, :1]).sum(1)
+
+    module, x = custom(log_prob, spread=nn.Parameter(torch.randn(5))), draw(ROWS, 7)
+    assert_same_results(ad.from_torch(module, x), module, [x])
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)
+
+
+def test_a_sequential_follows_the_axes_of_its_example():
+    module, x = nn.Sequential(nn.Linear(4, 5), nn.Softmax(1)).double(), draw(SEQUENCES, 7)
+    assert_same_results(ad.from_torch(module, x), module, [x])
+
+
+def test_a_frozen_recurrent_layer_is_a_constant():
+    module, x = MODULES["gru"]()[0], draw(SEQUENCES, 7)
+    module.rnn.requires_grad_(False).bias_hh_l0.zero_()
+    f = ad.from_torch(module, x, keep_frozen=True)
+    assert_same_results(f, module, [x])
+    assert f.params.size == 18
+
+
 def test_an_index_picks_from_an_embedding():
     module = custom(lambda m, x, i: m.g(m.f(x) + m.table(i)), table=nn.Embedding(6, 5))
     arguments = draw(ROWS, 7), torch.tensor([0, 5, 2, 2, 1, 4, 3])
@@ -247,12 +286,13 @@ def test_frozen_weights_are_kept_only_on_request(kind):
     ("run", "message"),
     [
         (lambda m, x: m.f(x - x.mean(0)), "'mean'.*mixes"),
+        (lambda m, x: m.f(x).sum(), "'sum_1'.*mixes"),
         (lambda m, x: m.f(x).softmax(0), "'softmax'.*mixes"),
         (lambda m, x: m.f(x) / len(x), "'div'.*size of the batch"),
         (lambda m, x: m.f(x) * torch.tensor(1 / len(x)), "size of the batch"),
         (lambda m, x: m.f(x).tanh() if len(x) > 5000 else m.f(x), "size of the batch"),
         (lambda m, x: m.f(x[:5000]), "'slice.*mixes"),
-        (lambda m, x: torch.stack([m.f(row) for row in x]), "mixes"),
+        (lambda m, x: torch.stack([m.f(row) for row in x]), "size of the batch"),
         (lambda m, x: m.f(x) if x.sum() > 0 else x, "torch.export failed"),
         (lambda m, x: m.f(x).sort().values, "'sort'.*not one of"),
         (lambda m, x: m.drop.train()(m.f(x)), r"module\.drop \(Dropout\).*eval\(\)"),

@@ -15,7 +15,7 @@ from autodispatch._interop.batched.parts import function_from
 from autodispatch._interop.batched.recording import Budget, Recording
 from autodispatch._interop.batched.tensors import Flow, Value
 from autodispatch._interop.limits import FilePath, quoted
-from autodispatch._interop.onnx_graph import readings
+from autodispatch._interop.onnx_graph import readings, recurrent
 from autodispatch._interop.onnx_graph.interpreter import (
     Interpreter,
     Scope,
@@ -118,7 +118,8 @@ class _Model:
 
     def as_function(self) -> Function:
         budget, failures = Budget(), list[tuple[int, str]]()
-        for reading in readings.for_function(self.shapes, self.widths):
+        is_recurrent = any(node.op_type in recurrent.OPERATORS for node in self.nodes)
+        for reading in readings.for_function(self.shapes, self.widths, is_recurrent):
             trace = Recording(self.dtype, budget=budget, stand_ins=reading.stand_ins)
             start = budget.n_nodes
             try:

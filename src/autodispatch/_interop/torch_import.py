@@ -53,7 +53,8 @@ def from_torch(module: Any, example: Any = None, *, keep_frozen: bool = False) -
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
     try:
-        return _chain(module, keep_frozen)
+        if not _needs_more_axes(module, example):
+            return _chain(module, keep_frozen)
     except ValueError:
         if example is None and (example := _own_example(module, keep_frozen)) is None:
             raise
@@ -96,6 +97,14 @@ def _dtype(module: Any) -> str:
             f"its parameters are {' and '.join(sorted(dtypes))}; call float() or double() on it"
         )
     return dtypes.pop() if dtypes else "float32"
+
+
+def _needs_more_axes(module: Any, example: Any) -> bool:
+    """Whether the example has axes that a chain's rows of features would lose the meaning of."""
+    x = example[0] if isinstance(example, tuple | list) and example else example
+    kinds = [_kind(layer) for _, layer in _leaves(module, "module")]
+    by_axis = not {"BatchNorm1d", "Flatten", "Softmax"}.isdisjoint(kinds)
+    return by_axis and kinds[0] != "Flatten" and getattr(x, "ndim", 0) > 2
 
 
 def _is_partly_frozen(layer: Any) -> bool:

@@ -38,7 +38,7 @@ def chain_graph(structure: Structure, x_dtype: str = REAL, train: bool = False) 
     return Graph((port,), (structure.footprint,), (result,), structure.dtype)
 
 
-def _standardised(h: Node, eps: Node) -> Node:
+def standardised(h: Node, eps: Node) -> Node:
     """(h - mean) / sqrt(variance + eps).
 
     Any shift gives the same. One by the first feature makes a constant row exactly zero, and keeps
@@ -95,7 +95,7 @@ class Passage:
                 return layout.dense(h, w, b if place.layer.bias else None)
             case "LayerNorm":
                 gain, bias = self._params(place)
-                return _standardised(h, *self._constants(place.constants, 1)) * gain + bias
+                return standardised(h, *self._constants(place.constants, 1)) * gain + bias
             case "Scale":
                 mul, add = self._constants(place.constants, h.width)
                 return h * mul + add

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from autodispatch._graph import node
+from autodispatch._graph import layout, node
 from autodispatch._graph.tracing import functions
 from autodispatch._graph.tracing.elementwise import on_floats
-from autodispatch._graph.tracing.traced import Traced
+from autodispatch._graph.tracing.traced import Traced, real
 from autodispatch._interop.batched import tensors
 from autodispatch._interop.batched.recording import Norm, recording
 from autodispatch._interop.batched.tensors import Flow, Value, elementwise
+from autodispatch._programs.chains import standardised
 
 
 def leaky_relu(z: Any, slope: Any) -> Any:
@@ -141,17 +142,19 @@ def affine(x: Value, gain: Value | None, bias: Value | None) -> Value:
     return x if bias is None else elementwise(np.add, x, bias)
 
 
-def standardised(z: Any, eps: float) -> Any:
-    """The mean is taken twice, so that its own rounding does not show where the spread is small."""
-    centred = z - z.mean(-1, keepdims=True)
-    centred = centred - centred.mean(-1, keepdims=True)
-    return centred * (1 / np.sqrt(np.square(centred).mean(-1, keepdims=True) + eps))
+def _standardised(vectors: Any, eps: float) -> Traced:
+    recording().check_may_be_function()
+    recording().budget.spend(n_nodes=len(vectors) - 1)
+    x, width, epsilon = real(vectors).node, vectors.shape[1], node.constant(eps)
+    pieces = (layout.section(x, start, width) for start in range(0, x.width, width))
+    return Traced(layout.join(*(standardised(each, epsilon) for each in pieces)), vectors.shape)
 
 
 def layer_norm(x: Value, n_axes: int, gain: Value | None, bias: Value | None, eps: float) -> Value:
     """Over the last `n_axes`."""
-    y = affine(tensors.along(partial(standardised, eps=eps), x, range(-n_axes, 0)), gain, bias)
-    if isinstance(x, Flow) and isinstance(y, Flow) and isinstance(gain, Flow):
+    x = tensors.as_flow(x)
+    y = affine(tensors.along(partial(_standardised, eps=eps), x, range(-n_axes, 0)), gain, bias)
+    if isinstance(y, Flow) and isinstance(gain, Flow):
         width = math.prod(x.shape[-n_axes:])
         if isinstance(bias, Flow) and {each.values.size for each in (x, y, gain, bias)} == {width}:
             recording().norms[y.node] = Norm(x.node, gain.node, bias.node, eps)
@@ -168,13 +171,13 @@ def rms_norm(x: Value, n_axes: int, gain: Value | None, eps: float) -> Value:
 def batch_norm(
     x: Value, mean: Any, variance: Any, eps: float, gain: Value | None, bias: Value | None
 ) -> Value:
-    """With running statistics, for channels on axis 1. It subtracts first."""
+    """With these statistics, for channels on axis 1. It subtracts first."""
 
     def by_channel(each: Any) -> Any:
         if each is None:
             return None
         return tensors.move(each, lambda a: a.reshape(a.shape + (1,) * (x.ndim - 1 - a.ndim)))
 
-    factor = 1 / np.sqrt(np.asarray(variance, np.float64) + eps)
+    factor = elementwise(lambda v: 1 / np.sqrt(v.astype(np.float64) + eps), variance)
     y = elementwise(lambda z, m, k: (z - m) * k, x, by_channel(mean), by_channel(factor))
     return affine(y, by_channel(gain), by_channel(bias))

@@ -21,14 +21,14 @@ _MOST_GUESSES = 4
 Axes = tuple[int, ...]
 
 
-def batch_axes(shapes: Sequence[Shape]) -> Iterator[tuple[Axes, ...]]:
+def batch_axes(shapes: Sequence[Shape], has_sequences: bool = True) -> Iterator[tuple[Axes, ...]]:
     """Where each of these fixed shapes may have its batch axis, the likeliest first.
 
     It is the first axis, or the second of a sequence or of a recurrent layer's state.
     """
 
     def options(shape: Shape, length: int) -> list[Axes]:
-        axes = (0, 1) if len(shape) > 2 else (0,) * bool(shape)
+        axes = (0, 1) if has_sequences and len(shape) > 2 else (0,) * bool(shape)
         return [(axis,) for axis in axes if shape[axis] == length] or [()]
 
     def for_length(length: int) -> Iterator[tuple[Axes, ...]]:
@@ -39,7 +39,7 @@ def batch_axes(shapes: Sequence[Shape]) -> Iterator[tuple[Axes, ...]]:
         yield tuple(axes[0] * (len(s) > 1) for axes, s in zip(each, shapes, strict=True))
         yield from islice(product(*each), _MOST_GUESSES)
 
-    leads = [shape[:-1][:2] for shape in shapes]
+    leads = [shape[:-1][: 1 + has_sequences] for shape in shapes]
     lengths = [lead[axis] for axis in (0, 1) for lead in leads if len(lead) > axis]
     likely = sorted(dict.fromkeys(lengths), key=lambda n: -sum(n in s[:2] for s in shapes))
     yield from dict.fromkeys(guess for length in likely[:2] for guess in for_length(length))

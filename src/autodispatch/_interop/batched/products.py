@@ -84,7 +84,7 @@ def linear(x: Value, w: Value, b: Value | None = None) -> Value:
         if not isinstance(w, Flow):
             at_most(x.size * w.shape[1], MAX_PRODUCTS, "multiplications in a product of constants")
             return x @ w if b is None else tensors.elementwise(np.add, x @ w, b)
-        x = Flow.shared(real(x).node, x.shape)
+        x = tensors.as_flow(x)
     return tensors.across(partial(times, w, b), x)
 
 

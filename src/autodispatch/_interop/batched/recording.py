@@ -50,7 +50,7 @@ class Recording(Trace):
     budget: Budget = field(default_factory=Budget)
     #: The prime length that stands in for any, for each free axis of the inputs.
     stand_ins: tuple[int, ...] = ()
-    #: Whether to stop at an operator that works on part of a row at a time, as no chain does.
+    #: Whether it is of use only if it is a chain.
     is_for_chain: bool = False
     #: By their results.
     norms: dict[Node, Norm] = field(default_factory=dict)
@@ -74,6 +74,11 @@ class Recording(Trace):
             self.parts.append(Weight(values, is_frozen))
             self.footprints.append(Footprint(values.size, values.size))
         return self.made[key]  # type: ignore[no-any-return]
+
+    def check_may_be_function(self) -> None:
+        """For what no chain does."""
+        if self.is_for_chain:
+            raise ValueError("it is no chain")
 
     def check(self, values: Array) -> None:
         self.budget.spend(values.size)

@@ -93,13 +93,13 @@ def over_time(
     step: Step, xs: Value, state: Sequence[Value], is_reversed: bool = False
 ) -> tuple[Value, list[Value]]:
     """Each step's h, and the last state. `xs` is (steps, batch, n), and a state (batch, m)."""
+    recording().check_may_be_function()
     if isinstance(xs, Flow) and xs.spans_rows(0):
         raise tensors.MixesRows("its sequence runs along a free axis or the batch's")
     (n_steps, n_batch, n_in), sizes = xs.shape, [each.shape[-1] for each in state]
     order = slice(None, None, -1 if is_reversed else 1)
     xs = move(xs, lambda array: array[order].transpose(1, 0, 2).reshape(n_batch, -1))
-    packed = tensors.concatenate([*state, xs], 1)
-    packed = packed if isinstance(packed, Flow) else Flow.shared(real(packed).node, packed.shape)
+    packed = tensors.as_flow(tensors.concatenate([*state, xs], 1))
 
     def body(carry: tuple[Any, ...], x: Any) -> tuple[Any, Any]:
         carry = tuple(step(x, carry))

@@ -17,7 +17,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from autodispatch._graph import layout
 from autodispatch._graph.graph import Shape
-from autodispatch._graph.node import Node
+from autodispatch._graph.node import Node, stop_gradient
 from autodispatch._graph.tracing.traced import Traced, lift
 from autodispatch._interop.batched.recording import recording
 from autodispatch._interop.limits import affordable
@@ -29,6 +29,10 @@ NEEDS_BATCH_SIZE = "its result depends on the size of the batch"
 class MixesRows(ValueError):
     def __init__(self, why: str = "it mixes or drops rows of the batch") -> None:
         super().__init__(f"{why}, and a model here treats each row alone and alike")
+
+
+class CombinesRows(MixesRows):
+    """By a sum, a softmax, a product or the like, which is no matter of layout."""
 
 
 class Free(int):
@@ -104,6 +108,10 @@ def trained(values: Value, is_frozen: bool = False) -> Value:
     return Flow.shared(recording().leaf(values, is_frozen), values.shape)
 
 
+def as_flow(x: Value) -> Flow:
+    return x if isinstance(x, Flow) else Flow.shared(lift(x).node, x.shape)
+
+
 def holds_sizes(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
@@ -145,9 +153,8 @@ def move(x: Value, arrange: Callable[[Array], Any]) -> Value:
     rows = np.asarray(arrange(x.rows))
     if not rows.size:
         return np.empty(rows.shape, x.dtype)
-    return Flow(
-        rows, _picked(x.values, _in_each_row(rows, x.n_rows, np.asarray(arrange(x.places))))
-    )
+    places = _in_each_row(rows, x.n_rows, np.asarray(arrange(x.places)))
+    return Flow(rows, _picked(x.values, places))
 
 
 def _for_one_row(x: Any, rows: Array, n_rows: int) -> Any:
@@ -347,12 +354,19 @@ def across(formula: Callable[[Any], Any], x: Value) -> Value:
     if not isinstance(x, Flow):
         return np.reshape(formula(x.reshape(-1, x.shape[-1])), (*x.shape[:-1], -1))
     if x.spans_rows(-1):
-        raise MixesRows
-    if x.values.size > x.shape[-1] and recording().is_for_chain:
-        raise ValueError("it works on part of a row at a time")
-    y = formula(x.values.reshape(-1, x.shape[-1]))
+        raise CombinesRows
+    shape = x.values.size // x.shape[-1], x.shape[-1]
+    if shape[0] > 1:
+        recording().check_may_be_function()
+    if not isinstance(x.values, Traced):
+        y = formula(x.values.reshape(shape))
+    elif recording().is_for_chain and x.node.op == "join":
+        # The graph would sum it piece by piece, and it would no longer look like one layer.
+        y = formula(Traced(stop_gradient(x.node), shape))
+    else:
+        y = formula(Traced(x.node, shape))
     rows = np.broadcast_to(x.rows[..., :1], affordable((*x.shape[:-1], y.shape[-1])))
-    return Flow(rows, y.ravel())
+    return Flow(rows, Traced(y.node, (y.size,)) if isinstance(y, Traced) else y.ravel())
 
 
 def gathered(x: Value, axes: Sequence[int]) -> Value:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from autodispatch._graph.node import Node as GraphNode
+from autodispatch._graph.node import is_number
 from autodispatch._graph.tracing import functions
 from autodispatch._interop import limits
 from autodispatch._interop.batched import formulas
@@ -22,10 +23,11 @@ from autodispatch._interop.batched.tensors import (
     move,
     trained,
 )
-from autodispatch._interop.onnx_graph.node import Node, constant
+from autodispatch._interop.onnx_graph.node import Node
 
-#: How far into a product the gain of a normalisation is looked for.
-_FACTOR_DEPTH = 4
+#: How far back the parts of a normalisation are looked for, and what keeps a value a factor.
+_DEPTH = 6
+_PRODUCTS = "multiply", "divide", "broadcast", "section", "gather", "join"
 
 
 def _divide(p: Any, q: Any) -> Any:
@@ -112,7 +114,7 @@ def _weighed(x: Value, name: str, other: Value) -> Value:
     """
     if isinstance(x, Flow) or not isinstance(other, Flow) or holds_sizes(x):
         return x
-    factors = [*_factors(other.node, _FACTOR_DEPTH)]
+    factors = [*_factors(other.node, _DEPTH)]
     if name == "Mul":
         is_weight = x.size > 1 and any(_is_spread(each) for each in factors)
     elif (first := other.node.args[0] if other.node.op == "join" else other.node).op == "dense":
@@ -124,7 +126,8 @@ def _weighed(x: Value, name: str, other: Value) -> Value:
 
 def _factors(node: GraphNode, depth: int) -> Iterator[GraphNode]:
     yield node
-    if depth and node.op in ("multiply", "divide", "broadcast", "section", "gather", "join"):
+    is_plus_zero = node.op == "add" and is_number(node.args[1], 0)
+    if depth and (is_plus_zero or node.op in _PRODUCTS):
         for each in node.args[: 1 if node.op == "join" else 2]:
             yield from _factors(each, depth - 1)
 
@@ -133,8 +136,9 @@ def _is_spread(node: GraphNode) -> bool:
     """Whether it is the root of a sum of squares, perhaps averaged and with an epsilon."""
     if node.op != "sqrt":
         return False
-    while node.op in ("sqrt", "add", "multiply", "divide", "maximum", "subtract", "join"):
-        node = node.args[node.args[0].op in ("literal", "constant")]
+    for _ in range(_DEPTH):
+        if node.op in ("sqrt", "add", "multiply", "divide", "maximum", "subtract", "join"):
+            node = node.args[node.args[0].op in ("literal", "constant")]
     return node.op in ("sum", "gather")
 
 
@@ -148,7 +152,12 @@ def _plain(name: str, node: Node) -> Value:
 
 
 def _folded(name: str, node: Node) -> Value:
-    return reduce(partial(compute, name), node.inputs)
+    total, *others = node.inputs
+    for count, each in enumerate(others):
+        total = compute(name, total, each)
+        if count:
+            recording().budget.spend(total.size, 1)
+    return total
 
 
 def _activation(formula: Callable[..., Any], *attributes: str) -> Callable[[Node], Value]:
@@ -182,8 +191,8 @@ def _is_inf(z: Any, negative: int, positive: int) -> Any:
 def _batch_normalization(node: Node) -> Value:
     if node.get("training_mode") or not node.get("is_test", 1) or node.n_outputs > 1:
         raise ValueError("it is in training mode; export the model in evaluation mode")
-    x, gain, bias, *statistics = node.inputs
-    mean, variance = (constant(each, "statistic") for each in statistics)
+    # tf2onnx writes a layer normalisation as this, with the rows for channels.
+    x, gain, bias, mean, variance = node.inputs
     if len({each.shape for each in node.inputs[1:]}) > 1:
         raise ValueError("its statistics differ in shape")
     if isinstance(x, Flow):

@@ -90,11 +90,13 @@ def for_chain(shape: Declared, widths: Sequence[int]) -> Iterator[Reading]:
     yield reading(shape, len(shape))
 
 
-def for_function(shapes: Sequence[Declared], widths: Sequence[int]) -> Iterator[Reading]:
+def for_function(
+    shapes: Sequence[Declared], widths: Sequence[int], is_recurrent: bool
+) -> Iterator[Reading]:
     """The free axes are rows. If there are none, one fixed axis may be, or else there are none."""
     if not any(map(_free_axes, shapes)):
         fixed = _filled(shapes)[0]
-        yield from (Reading(fixed, axes) for axes in batch_axes(fixed))
+        yield from (Reading(fixed, axes) for axes in batch_axes(fixed, is_recurrent))
         yield Reading(fixed, [()] * len(fixed))
         return
     open_ended = [len(shape) > 1 and not isinstance(shape[-1], int) for shape in shapes]

@@ -157,8 +157,9 @@ class _Reading:
                 return algebra.side_by_side(args)
             case "sum":
                 return _total(args[0], 1.0)
-            case "multiply" if self._is_mean(node):
-                return _total(self._known(node.args[0].args[0]), args[1].offset[0])
+            case "multiply" | "divide" if self._is_mean(node):
+                summed = node.args[0].args[0]
+                return _total(self._known(summed), 1 / summed.width)
             case "max":
                 return algebra.row_maximum(args[0])
             case "cast" if node.dtype not in FLOATS and node.args[0].dtype != FLAG:
@@ -167,8 +168,10 @@ class _Reading:
 
     def _is_mean(self, node: Node) -> bool:
         total, factor = node.args[0], self._recording.values_of(node.args[1])
-        is_scaled_sum = total.op == "sum" and factor is not None and node.width == 1
-        return is_scaled_sum and factor == 1 / total.args[0].width
+        if total.op != "sum" or factor is None or node.width > 1:
+            return False
+        count = total.args[0].width
+        return bool(factor == (count if node.op == "divide" else 1 / count))
 
     def _elementwise(self, node: Node) -> Sum:
         if node.op not in _ELEMENTWISE:

@@ -1,7 +1,7 @@
 """A module and an example of its input as a function: which axes are the batch's, and the graph.
 
 An export holds its batch's size as plain numbers, wherever the module read it. So the module is
-exported at two sizes, and the graphs may differ only in shapes that grow in proportion.
+exported at several, and the graphs may differ only in shapes that grow in proportion.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,11 +16,12 @@ from autodispatch._interop.batched import ports
 from autodispatch._interop.batched.parts import function_from
 from autodispatch._interop.batched.ports import Axes
 from autodispatch._interop.batched.recording import Recording
+from autodispatch._interop.batched.tensors import CombinesRows
 from autodispatch._interop.torch_graph.program import NotExported, Program
 from autodispatch._models.function.function import Function
 
 #: Exporting computes nothing, so a batch past any likely threshold in a module costs no more.
-_SMALL, _LARGE = 2, 1_000_003
+_SIZES = 2, 3, 1_000_003
 
 
 def exported_function(module: Any, example: Any, dtype: str, keep_frozen: bool) -> Function:
@@ -33,6 +34,9 @@ def exported_function(module: Any, example: Any, dtype: str, keep_frozen: bool) 
         except NotExported:
             fixed.append(axes)
         except ValueError as error:
+            # Were another axis then taken for the batch, a call would mean something else.
+            if isinstance(error.__context__, CombinesRows) and not refusals:
+                raise
             refusals.append(error)
     program = call.program(call.shapes)
     # A module that takes no other size of batch is read at the example's, and else has none.
@@ -107,14 +111,16 @@ class _Call:
         return trace, [port for _, port in given], results
 
     def with_free_batch(self, axes: Sequence[Axes]) -> Function:
-        small, large = (
+        small, next_up, large = (
             [
                 tuple(size if axis in own else n for axis, n in enumerate(shape))
                 for shape, own in zip(self.shapes, axes, strict=True)
             ]
-            for size in (_SMALL, _LARGE)
+            for size in _SIZES
         )
         program = self.program(small)
-        self.run(program, small, axes)  # Refuses a Python loop over the rows while it is short.
-        program.free_batch(_SMALL, self.program(large), _LARGE)
-        return _function(program, *self.run(program, small, axes, (_SMALL,)))
+        program.free_batch(_SIZES[0], self.program(next_up), _SIZES[1])
+        traced = self.run(program, small, axes, _SIZES[:1])
+        # Last, as a loop over these axes, in Python or in a recurrent layer, is refused by now.
+        program.free_batch(_SIZES[0], self.program(large), _SIZES[2])
+        return _function(program, *traced)

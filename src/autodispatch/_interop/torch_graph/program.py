@@ -4,7 +4,8 @@ import logging
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
 from typing import Any
 
 import numpy as np
@@ -48,15 +49,21 @@ def _is_plain(node: Any) -> bool:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """PyTorch reports at length on the wrong guesses of a batch axis, and on its own insides."""
-    before = logging.root.manager.disable
+    """PyTorch reports at length on the wrong guesses of a batch axis, and on its own insides.
+
+    A distribution's checks of its arguments read values, which an export has none of.
+    """
+    distribution = torch.distributions.Distribution
+    level, validates = logging.root.manager.disable, distribution._validate_args
     logging.disable(logging.ERROR)
+    distribution.set_default_validate_args(False)
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        with warnings.catch_warnings(), redirect_stderr(StringIO()), torch.random.fork_rng([]):
             warnings.simplefilter("ignore")
             yield
     finally:
-        logging.disable(before)
+        logging.disable(level)
+        distribution.set_default_validate_args(validates)
 
 
 class Program:

@@ -95,7 +95,7 @@ def test_functions_on_gpu_arrays_and_their_launches():
 
 
 def test_faults_and_residency():
-    assert_passes([], CHECKS / "check_faults.py", CHECKS / "check_residency.py")
+    assert_passes(["--devices", "2"], CHECKS / "check_faults.py", CHECKS / "check_residency.py")
 
 
 @pytest.mark.parametrize("sanitizer", ["--asan", "--tsan"])
@@ -118,7 +118,7 @@ library = source._library()
 source._library = lambda: library.replace("i < n_rows * WIDTH", "i < ROWS * WIDTH")
 import cupy as cp, autodispatch as ad
 from autodispatch._routes.registry import ROUTES
-ROUTES["cupy-fused"]._agrees = True
+ROUTES["cupy-fused"]._agrees_on.add(0)
 with ad.use("cupy-fused"):
     ad.mlp([3, 9, 4])(cp.empty((3, 3), "f")).get()
 """

@@ -23,6 +23,7 @@ T = TypeVar("T")
 _SHRINK, _LEAST_WORKSPACE_BYTES = 4, 256 << 10
 #: The choices that leave it to us which route runs on the CPU.
 _LEFT_TO_US = "auto", "cpu"
+_ON_CPU = {name for name, route in ROUTES.items() if route.device == "cpu"}
 
 
 class Call:
@@ -37,27 +38,10 @@ class Call:
         self.problem, self.place, self.tracing = problem, place, settings.tracing
         self.choice = settings.choice or self.environment.choice
         self._data_on: Device = "cpu" if place is None else "gpu"
-        quoted = quote(problem, self._data_on, self.choice, self.environment)
-        self.prices = quoted.prices
-        if self.choice == "auto":
-            self.prices = self.prices or self._cpu_prices()
-            for reason in set(faults.set_aside.values()) & set(quoted.out.values()):
-                _warn(reason, reason)
-        if self.choice in _LEFT_TO_US and (failure := availability.known_failure()):
-            availability.warn_of(failure)
-        if not self.prices:
-            reasons = [
-                f"{name}: {reason}"
-                for name, reason in quoted.out.items()
-                if self.choice in ("auto", name, ROUTES[name].device)
-            ]
-            raise RouteError(
-                f"use({self.choice!r}) cannot run this {problem.task.label} "
-                f"({'; '.join(reasons)}); use 'auto' to let another route run it"
-            )
+        #: By the GPU that would run it, which for data on the host is whichever is current.
+        self._prices: dict[Place, dict[str, float]] = {}
         self._plans: dict[tuple[str, Problem], Plan] = {}
         best = ROUTES[next(iter(self.prices))]
-        self._one_device = all(ROUTES[name].device == best.device for name in self.prices)
         on_host = place is None and best.device == "cpu" and not self.tracing
         self.direct: Plan | None = None
         if on_host:
@@ -65,6 +49,40 @@ class Call:
                 self.direct = self.plan(best)
             except CompileFailed as fault:
                 self.direct = self.plan(self._without_kernels(best, fault))
+
+    def _gpu(self) -> Place:
+        return environment.current_gpu() if self.place is None else self.place
+
+    @property
+    def prices(self) -> dict[str, float]:
+        """Cheapest first."""
+        gpu = self._gpu()
+        return self._prices.get(gpu) or self._prices.setdefault(gpu, self._price(gpu))
+
+    @prices.setter
+    def prices(self, prices: dict[str, float]) -> None:
+        self._prices[self._gpu()] = prices
+
+    def _price(self, gpu: Place) -> dict[str, float]:
+        quoted = quote(self.problem, self._data_on, self.choice, self.environment, gpu)
+        prices = quoted.prices
+        if self.choice == "auto":
+            prices = prices or self._cpu_prices()
+            for reason in set(faults.set_aside.values()) & set(quoted.out.values()):
+                _warn(reason, reason)
+        if self.choice in _LEFT_TO_US and (failure := availability.known_failure()):
+            availability.warn_of(failure)
+        if not prices:
+            reasons = [
+                f"{name}: {reason}"
+                for name, reason in quoted.out.items()
+                if self.choice in ("auto", name, ROUTES[name].device)
+            ]
+            raise RouteError(
+                f"use({self.choice!r}) cannot run this {self.problem.task.label} "
+                f"({'; '.join(reasons)}); use 'auto' to let another route run it"
+            )
+        return prices
 
     def plan(self, route: Route, problem: Problem | None = None) -> Plan:
         """The route's plan for this problem, or for another that is part of the same job."""
@@ -112,10 +130,11 @@ class Call:
         return result
 
     def choose(self, residents: Sequence[Resident]) -> Route:
-        if self._one_device or not residents:
-            return ROUTES[next(iter(self.prices))]
+        prices = self.prices
+        if not residents or prices.keys() <= _ON_CPU or prices.keys().isdisjoint(_ON_CPU):
+            return ROUTES[next(iter(prices))]
         writes = self.problem.task.updates_weights
-        choice = weigh(self.prices, self._gpu_place(), residents, writes, self.environment.model)
+        choice = weigh(prices, self._gpu_place(), residents, writes, self.environment.model)
         residents[0].note(choice, writes)
         return ROUTES[choice.route]
 

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from operator import index
 from typing import Any
@@ -12,7 +12,7 @@ from autodispatch._dispatch.profile.document import Profile
 from autodispatch._dispatch.profile.installed import installed_profile
 from autodispatch._dispatch.settings import check_choice
 from autodispatch._routes.cpu.runtime import availability
-from autodispatch._routes.cuda.runtime import device
+from autodispatch._routes.cuda.runtime import device, faults
 from autodispatch._routes.machine import (
     DEFAULT_WORKSPACE_BYTES,
     MOST_THREADS,
@@ -32,6 +32,19 @@ class Environment:
     choice: str = "auto"
     #: Whether a GPU is yet to be asked for. Until then `machine.gpu` is the profile's word for it.
     gpu_asleep: bool = False
+    #: Which GPU `machine` describes, if that matters.
+    gpu_number: int | None = None
+
+    def on_gpu(self, number: int | None) -> "Environment":
+        """With this GPU, or else the current one. Timings of one kind say nothing of another."""
+        if (found := device.describe()) is None or faults.why_set_aside(faults.GPU, None):
+            return self
+        number = faults.current_device() if number is None else number
+        if faults.why_set_aside(faults.GPU, number):
+            return replace(self, gpu_number=number)
+        machine = replace(self.machine, gpu=device.limits(number))
+        model = self.model if device.name(number) == found.name else CostModel()
+        return replace(self, machine=machine, model=model, gpu_number=number)
 
     @staticmethod
     def of(profile: Profile) -> "Environment":
@@ -87,6 +100,11 @@ def start_gpu() -> Environment:
         _process.gpu_started = True
         refresh()
     return current()
+
+
+def current_gpu() -> int | None:
+    """None until a GPU has been looked for and found."""
+    return faults.current_device() if _process.gpu_started and device.describe() else None
 
 
 def adopt(profile: Profile | None) -> None:

@@ -9,8 +9,9 @@ from autodispatch._dispatch.cost.model import CostModel
 from autodispatch._dispatch.environment import Environment, start_gpu
 from autodispatch._dispatch.profile.installed import warn_once
 from autodispatch._ir.problem import Problem
+from autodispatch._routes.cuda.routes import GpuRoute
 from autodispatch._routes.cuda.runtime import device
-from autodispatch._routes.protocol import Declined, Device, Work
+from autodispatch._routes.protocol import Declined, Device, Route, Work
 from autodispatch._routes.registry import ROUTES
 
 _GPU_ROUTES = [route for route in ROUTES.values() if route.device == "gpu"]
@@ -32,13 +33,18 @@ class Quote:
         return dict(sorted(totals.items(), key=lambda item: item[1]))
 
 
-def quote(problem: Problem, data_on: Device, choice: str, environment: Environment) -> Quote:
-    """Prices in this process. The GPU is started only once a call would go to it."""
+def quote(
+    problem: Problem, data_on: Device, choice: str, environment: Environment, gpu: int | None = None
+) -> Quote:
+    """Prices in this process, on `gpu` or else the current one.
+
+    The GPU is started only once a call would go to it.
+    """
     compared = knows_gpu(environment.model)
     if not environment.gpu_asleep:
-        quoted = price(problem, data_on, choice, environment, ask=["cpu", "gpu"])
+        quoted = price(problem, data_on, choice, environment.on_gpu(gpu), ask=["cpu", "gpu"])
     elif data_on == "gpu" or choice in _GPU_CHOICES:
-        return quote(problem, data_on, choice, start_gpu())
+        return quote(problem, data_on, choice, start_gpu(), gpu)
     else:
         quoted = price(problem, data_on, choice, environment, ask=["cpu"])
         if on_gpu := [name for name in quoted.parts if ROUTES[name].device == "gpu"]:
@@ -75,7 +81,7 @@ def price(
             out[name] = f"use({choice!r}) is in force"
         elif choice == "auto" and route.device != data_on and not compared:
             out[name] = f"no GPU has been calibrated, so data on the {data_on.upper()} stays there"
-        elif route.device in ask and (reason := route.unavailable()):
+        elif route.device in ask and (reason := _unavailable(route, environment)):
             out[name] = reason
         else:
             try:
@@ -92,6 +98,12 @@ def price(
         for name in elsewhere:
             parts[name]["copies"] = copies
     return Quote(parts, out)
+
+
+def _unavailable(route: Route, environment: Environment) -> str | None:
+    if isinstance(route, GpuRoute):
+        return route.unavailable(environment.gpu_number)
+    return route.unavailable()
 
 
 def knows_gpu(model: CostModel) -> bool:

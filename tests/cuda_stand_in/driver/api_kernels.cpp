@@ -172,3 +172,15 @@ EXPORT CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned gr
     stream.submit({Work::kernel, Launch(*function, geometry, arguments)});
   }));
 }
+
+#undef cuGraphAddKernelNode  // the header adds a version to the name that the hooks look for
+EXPORT CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after,
+                                     size_t n_after, const CUDA_KERNEL_NODE_PARAMS* p) {
+  const Geometry geometry{{p->gridDimX, p->gridDimY, p->gridDimZ},
+                          {p->blockDimX, p->blockDimY, p->blockDimZ},
+                          p->sharedMemBytes};
+  return CUresult(call([&] {
+    require_launchable(*p->func, geometry);
+    *node = graph->add({Work::kernel, Launch(*p->func, geometry, p->kernelParams)}, after, n_after);
+  }));
+}

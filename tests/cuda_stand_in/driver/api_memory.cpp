@@ -1,5 +1,7 @@
 // Allocation, copies and fills. Which copies block follows "API synchronization behavior" in the
 // CUDA runtime manual; where the manual leaves the choice open, they do not.
+#include <cuda.h>
+
 #include <cstdlib>
 #include <cstring>
 
@@ -9,6 +11,8 @@
 using namespace stand_in;
 
 namespace {
+
+bool reads_pageable_late = false;
 
 struct Copy {
   void* target;
@@ -68,7 +72,7 @@ void submit_copy(Copy copy, cudaMemcpyKind declared, cudaStream_t handle, bool b
   blocking &= kind != Work::d2d;
   counts.sync += blocking;
   if (blocking) stream.fence("a blocking copy").reach();
-  const auto staged = source == pageable_host ? stage(copy) : nullptr;
+  const auto staged = source == pageable_host && !reads_pageable_late ? stage(copy) : nullptr;
   const auto run = [=, keep_alive = staged] {
     check_bounds(cudaErrorIllegalAddress);  // a graph can outlive its buffers
     expose(device_bit(source) | device_bit(target));
@@ -80,6 +84,36 @@ void submit_copy(Copy copy, cudaMemcpyKind declared, cudaStream_t handle, bool b
 }
 
 }  // namespace
+
+EXPORT void stand_in_read_pageable_late(bool late) {
+  locked([&] {
+    finish_all_devices();
+    reads_pageable_late = late;
+  });
+}
+
+// For one line of bytes between pinned memory and a device.
+EXPORT CUresult cuGraphAddMemcpyNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after,
+                                     size_t n_after, const CUDA_MEMCPY3D* p, CUcontext context) {
+  const bool up = p->srcMemoryType == CU_MEMORYTYPE_HOST;
+  const void* source = up ? p->srcHost : reinterpret_cast<void*>(p->srcDevice);
+  void* target = up ? reinterpret_cast<void*>(p->dstDevice) : p->dstHost;
+  const size_t bytes = p->WidthInBytes;
+  return CUresult(call([&] {
+    require(context && p->Height == 1 && p->Depth == 1);
+    require(p->dstMemoryType == (up ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST));
+    require(owner_of(up ? source : target) == pinned_host);
+    const int device = owner_of(up ? target : source);
+    require(device >= 0);
+    const auto run = [=] {
+      require_in_bounds(source, bytes, cudaErrorIllegalAddress);
+      require_in_bounds(target, bytes, cudaErrorIllegalAddress);
+      expose(device_bit(device));
+      memcpy(target, source, bytes);
+    };
+    *node = graph->add({up ? Work::h2d : Work::d2h, run, bytes}, after, n_after);
+  }));
+}
 
 EXPORT cudaError_t cudaMalloc(void** start, size_t bytes) {
   return call([&] {

@@ -1,4 +1,6 @@
 // Streams, events and graphs.
+#include <cuda.h>
+
 #include <chrono>
 
 #include "gate.h"
@@ -6,7 +8,7 @@
 using namespace stand_in;
 using Clock = std::chrono::steady_clock;
 
-// CUDA's headers leave these three opaque.
+// CUDA's headers leave these two opaque.
 struct CUevent_st {
   int device;
   unsigned flags;
@@ -14,10 +16,6 @@ struct CUevent_st {
   std::shared_ptr<Clock::time_point> time = {};  // written when the point is reached
   std::shared_ptr<Capture> capture = {};
   std::set<size_t> captured_ancestors = {};
-};
-
-struct CUgraph_st {
-  std::vector<Work> nodes;
 };
 
 struct CUgraphExec_st {
@@ -203,6 +201,10 @@ EXPORT cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph)
     require(joined, cudaErrorStreamCaptureUnjoined);
     *graph = new CUgraph_st{std::move(capture->nodes)};
   });
+}
+
+EXPORT CUresult cuGraphCreate(CUgraph* graph, unsigned) {
+  return CUresult(call([&] { *graph = new CUgraph_st; }));
 }
 
 EXPORT cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, uint64_t) {

@@ -99,3 +99,17 @@ void require_relaxed_captures(const char* call);
 inline void raise_sticky_error() { require(faults.sticky == cudaSuccess, faults.sticky); }
 
 }  // namespace stand_in
+
+// CUDA's headers leave it opaque. Here it is a straight line, and a node is its position from 1.
+struct CUgraph_st {
+  std::vector<stand_in::Work> nodes;
+
+  cudaGraphNode_t add(stand_in::Work work, const cudaGraphNode_t* after, size_t n_after) {
+    const auto last = [&] { return reinterpret_cast<cudaGraphNode_t>(nodes.size()); };
+    if (!nodes.empty() && (n_after != 1 || *after != last())) {
+      stand_in::fail(cudaErrorNotSupported, "a graph's node must follow just the one before it");
+    }
+    nodes.push_back(std::move(work));
+    return last();
+  }
+};

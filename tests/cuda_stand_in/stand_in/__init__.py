@@ -9,6 +9,7 @@ from .controls import (
     fail,
     last_matmul,
     limit_memory,
+    reading_pageable_late,
 )
 from .library import is_active
 
@@ -22,4 +23,5 @@ __all__ = [
     "is_active",
     "last_matmul",
     "limit_memory",
+    "reading_pageable_late",
 ]

@@ -58,6 +58,16 @@ def fail(code: int = ILLEGAL_ADDRESS, *, at_launch: int | None = None) -> None:
         driver().stand_in_fail_at_launch(code, ctypes.c_long(at_launch))
 
 
+@contextmanager
+def reading_pageable_late() -> Iterator[None]:
+    """Copies read pageable memory when they run, as a device that shares the host's memory may."""
+    driver().stand_in_read_pageable_late(True)
+    try:
+        yield
+    finally:
+        driver().stand_in_read_pageable_late(False)
+
+
 def corrupt_kernels(name_contains: str = "") -> None:
     """Make raw kernels with such a name yield wrong numbers; CuPy's own stay right.
 

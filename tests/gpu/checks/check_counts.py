@@ -1,5 +1,7 @@
 """Launches, copies, waits and memory, counted by the stand-in. It has two devices here."""
 
+from types import SimpleNamespace
+
 import cupy as cp
 import numpy as np
 import oracle
@@ -62,7 +64,7 @@ def test_a_step_is_one_replay_at_any_depth_or_number_of_members(fused, monkeypat
     assert (counted["graph_launch"], counted["d2h"], counted["sync"]) == (1, 1, 1)
     assert "launch" not in counted and kernels(seen) <= 3
     assert seen["h2d_bytes"] + seen["d2h_bytes"] < 2048  # Settings and counters, but no weights.
-    monkeypatch.setattr(graphs, "_capture", None)
+    monkeypatch.setattr(graphs, "_build", None)
     for _ in range(12):
         optimizer.lr *= 0.9
         model.step(*map(cp.asarray, batch(20)), optimizer)
@@ -153,6 +155,17 @@ def test_a_call_runs_on_the_device_of_its_data(gpu_route):
         output = net(on_gpu)
         assert (output.device.id, cp.cuda.Device().id) == (number, 0)
         assert_close(output.get(), oracle.Net(twin)(x), "float32", slack=10)
+
+
+def test_another_librarys_arrays_stay_on_their_device(fused):
+    net, (x, y) = network(), batch(20)
+    with cp.cuda.Device(1):
+        arrays = cp.asarray(x), cp.asarray(y)
+        rows, out = (
+            SimpleNamespace(__cuda_array_interface__=a.__cuda_array_interface__) for a in arrays
+        )
+    net(rows, out=out)
+    assert_close(arrays[1].get(), oracle.Net(net)(x), "float32")
 
 
 def test_a_chain_too_wide_for_shared_memory_is_declined_with_the_reason():

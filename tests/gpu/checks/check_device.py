@@ -55,11 +55,76 @@ class ByInterface:
 
 
 @pytest.mark.parametrize(
-    "dress", [ByDlpack, ByInterface, lambda x: x.T.copy().T, lambda x: x.astype(np.float64)]
+    "dress",
+    [
+        ByDlpack,
+        ByInterface,
+        lambda x: ByDlpack(x.T.copy().T),
+        lambda x: ByInterface(x[::-1].copy()[::-1]),
+        lambda x: x.T.copy().T,
+        lambda x: x.astype(np.float64),
+    ],
 )
 def test_other_libraries_layouts_and_dtypes(fused, dress):
     net, (x, _) = network(), batch(20)
     assert_close(host(net(dress(cp.asarray(x)))), oracle.Net(net)(x), "float32")
+
+
+class Producer(ByDlpack):
+    """Another library's array. It has a stream of its own, and reuses memory once that is free."""
+
+    def __init__(self, values):
+        self.stream = cp.cuda.Stream(non_blocking=True)
+        with self.stream:
+            self.array = cp.asarray(values)
+
+    def __dlpack__(self, **options):
+        with self.stream:
+            return super().__dlpack__(**options)
+
+    def overwrite(self):
+        self.array.data.memset_async(0xFF, self.array.nbytes, self.stream)
+        self.stream.synchronize()
+
+
+@pytest.mark.parametrize("name", ["cupy-fused", "cupy", "numpy"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_another_library_may_reuse_its_memory_once_the_call_returns(name, dtype):
+    net, (x, _), labels = network(), batch(20), np.arange(20) % 4
+    twin = oracle.Net(net)
+    with ad.use(name):
+        y = net(foreign := Producer(x.astype(dtype)))
+        foreign.overwrite()
+        assert_close(host(y), twin(x), "float32")
+        foreign = Producer(labels.astype(dtype))
+        grad = net.value_and_grad(cp.asarray(x), foreign, loss="cross_entropy")[1]
+        foreign.overwrite()
+    assert_close(host(grad), twin.value_and_grad(x, labels, loss="cross_entropy")[1], "float32")
+
+
+@pytest.mark.parametrize("name", ["cupy-fused", "cupy", "numpy"])
+def test_another_librarys_out_is_ready_on_its_own_stream(name):
+    net, (x, y) = network(), batch(20)
+    with ad.use(name):
+        net(cp.asarray(x), out=(out := Producer(y)))
+    assert_close(out.array.get(out.stream), oracle.Net(net)(x), "float32")
+
+
+def test_a_stream_chosen_with_use_stays_current(gpu_route, monkeypatch):
+    """On CuPy 14.2, to leave any `with stream:` forgets it."""
+    leave = cp.cuda.Stream.__exit__
+    monkeypatch.setattr(
+        cp.cuda.Stream, "__exit__", lambda *args: (leave(*args), cp.cuda.Stream.null.use())[0]
+    )
+    net, (x, y), stream = network(), batch(20), cp.cuda.Stream(non_blocking=True)
+    expected = oracle.Net(net).value_and_grad(x, y)[1]
+    try:
+        stream.use()
+        for _ in range(3):
+            assert_close(net.value_and_grad(x, y)[1], expected, "float32")
+            assert cp.cuda.get_current_stream() is stream
+    finally:
+        cp.cuda.Stream.null.use()
 
 
 def test_out_is_filled_or_refused(gpu_route):

@@ -2,8 +2,11 @@
 
 import gc
 import os
+import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import cupy as cp
 import numpy as np
@@ -18,7 +21,7 @@ import autodispatch as ad
 from autodispatch._dispatch import environment
 from autodispatch._dispatch.profile import installed
 from autodispatch._routes.cuda import ROUTES, doctor
-from autodispatch._routes.cuda.runtime import faults
+from autodispatch._routes.cuda.runtime import device, faults, session, staging
 
 PRICES = {"cupy-fused": 1, "cupy": 2, "numpy": 3}
 
@@ -174,7 +177,7 @@ def test_a_fit_ends_with_its_weights_safe_on_the_host():
 def test_a_route_that_disagrees_with_the_cpu_is_never_chosen(monkeypatch, corrupt, wrong, right):
     monkeypatch.setitem(PRICES, wrong, 0.5)
     for route in ROUTES:
-        route._agrees = False
+        route._agrees_on.clear()
     corrupt()
     net, x = network(), batch(20)[0]
     with one_warning(f"'{wrong}'.*disagrees with the CPU"):
@@ -182,6 +185,148 @@ def test_a_route_that_disagrees_with_the_cpu_is_never_chosen(monkeypatch, corrup
     with ad.use(wrong), pytest.raises(ad.RouteError, match="disagrees"):
         net(x)
     assert [each.what for each in doctor.diagnose() if not each.ok] == [wrong]
+
+
+def refuse_once(monkeypatch, status):
+    def send(self):
+        monkeypatch.setattr(staging.Transfer, "send", original)
+        raise cp.cuda.runtime.CUDARuntimeError(status)
+
+    original = staging.Transfer.send
+    monkeypatch.setattr(staging.Transfer, "send", send)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "routes"),
+    [
+        (906, "busy.*CaptureImplicit", ["numpy", "cupy-fused"]),
+        (701, "LaunchOutOfResources", ["cupy", "cupy"]),
+    ],
+)
+def test_an_error_that_is_not_sticky_leaves_the_gpu_in_use(monkeypatch, status, message, routes):
+    net, x = network(), batch(20)[0]
+    refuse_once(monkeypatch, status)
+    with one_warning(message):
+        assert [route_of_forward(net, x) for _ in routes] == routes
+    assert route_of_forward(net, x[:5]) == "cupy-fused"
+
+
+def test_another_thread_may_wait_for_the_device_while_a_graph_is_built(fused, monkeypatch):
+    def fetch(self):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(cp.cuda.runtime.deviceSynchronize).result()
+        original(self)
+
+    original, net, x = staging.Transfer.fetch, network(), batch(20)[0]
+    monkeypatch.setattr(staging.Transfer, "fetch", fetch)
+    with stand_in.counting() as seen:
+        assert [route_of_forward(net, x + i) for i in range(3)] == ["cupy-fused"] * 3
+    assert seen["graph_launch"] == 2
+
+
+def test_without_nvidias_bindings_calls_do_without_graphs(fused, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    net, x = network(), batch(20)[0]
+    with stand_in.counting() as seen:
+        assert [route_of_forward(net, x + i) for i in range(3)] == ["cupy-fused"] * 3
+    assert (seen["launch"], seen["graph_launch"]) == (3, 0)
+
+
+def on_second_gpu(array):
+    with cp.cuda.Device(1):
+        return cp.asarray(array)
+
+
+def test_a_full_gpu_does_not_stop_the_first_call_on_another(gpu_route):
+    net, x = network(), on_second_gpu(batch(20)[0])
+    for route in ROUTES:
+        route._agrees_on.clear()
+
+    def alloc(n_bytes):
+        if cp.cuda.Device().id == 0:
+            raise cp.cuda.memory.OutOfMemoryError(n_bytes, 0)
+        return cp.get_default_memory_pool().malloc(n_bytes)
+
+    with cp.cuda.using_allocator(alloc), stand_in.counting() as seen:
+        assert route_of_forward(net, x) == gpu_route
+    assert seen["launch"] + seen["graph_kernels"] > 6  # The check ran.
+
+
+def test_a_route_that_is_wrong_on_one_gpu_still_serves_the_other():
+    net, x = network(), batch(20)[0]
+    ROUTES[0]._agrees_on.discard(1)
+    stand_in.corrupt_kernels("fused")
+    with one_warning("'cupy-fused' is set aside on GPU 1"):
+        assert route_of_forward(net, on_second_gpu(x)) == "cupy"
+    stand_in.clear_faults()
+    assert route_of_forward(net, cp.asarray(x)) == route_of_forward(net, x) == "cupy-fused"
+    with cp.cuda.Device(1):
+        assert route_of_forward(net, x) == "cupy"
+
+
+def test_a_lost_gpu_does_not_take_the_other_with_it(monkeypatch):
+    net, x = network(), batch(20)[0]
+    refuse_once(monkeypatch, 700)
+    with one_warning("GPU 1 failed"), cp.cuda.Device(1):
+        assert [route_of_forward(net, x) for _ in range(2)] == ["numpy"] * 2
+    assert route_of_forward(net, cp.asarray(x)) == route_of_forward(net, x) == "cupy-fused"
+
+
+def test_each_gpu_is_priced_as_what_it_is(monkeypatch):
+    net, x, first = network(), batch(20)[0], device.describe()
+    small = replace(first.gpu, shared_bytes=16)
+    monkeypatch.setattr(device, "limits", [first.gpu, small].__getitem__)
+    monkeypatch.setattr(device, "name", [first.name, "another kind"].__getitem__)
+    monkeypatch.setitem(PRICES, "numpy", 0.5)
+    with ad.use("gpu"):
+        assert route_of_forward(net, cp.asarray(x)) == "cupy-fused"
+    assert route_of_forward(net, cp.asarray(x)) == "numpy"
+    assert route_of_forward(net, on_second_gpu(x)) == "cupy"  # Untimed, so the data stays.
+
+
+def test_an_allocator_that_works_in_stream_order(gpu_route):
+    """As with `MemoryAsyncPool`, memory is others' before and after its time on its stream."""
+
+    class Block:
+        def __init__(self, n_bytes):
+            self.memory, self.stream = cp.cuda.Memory(n_bytes), cp.cuda.get_current_stream()
+            blocks.append(self.memory)
+            streams.add(self.stream)
+            self.scribble()
+
+        def scribble(self):
+            cp.cuda.runtime.memsetAsync(self.memory.ptr, 0xFF, self.memory.size, self.stream.ptr)
+
+        def __del__(self):
+            self.scribble()
+            self.stream.synchronize()
+
+    def alloc(n_bytes):
+        block = Block(n_bytes)
+        return cp.cuda.MemoryPointer(cp.cuda.UnownedMemory(block.memory.ptr, n_bytes, block, 0), 0)
+
+    blocks, streams, net, x = [], set(), network(), cp.asarray(batch(20)[0])
+    expected = oracle.Net(net)(x.get())
+    with cp.cuda.using_allocator(alloc):
+        net(x).get()
+        for stream in streams:
+            stream.synchronize()
+        y = net(x)
+        del net  # Its weights are freed while the call is still queued.
+        gc.collect()
+    assert_close(y.get(), expected, "float32")
+
+
+@pytest.mark.parametrize("unread_bytes", [0, 1 << 30], ids=["waited for", "copied"])
+def test_pageable_input_may_change_once_the_call_returns(fused, monkeypatch, unread_bytes):
+    monkeypatch.setattr(staging, "MAILBOX_BYTES", 0)
+    monkeypatch.setattr(session, "_UNREAD_BYTES", unread_bytes, raising=False)
+    net, (x, y) = network(), batch(20)
+    expected, on_gpu = oracle.Net(net).value_and_grad(x, y)[1], cp.asarray(x)
+    with stand_in.reading_pageable_late():
+        grad = net.value_and_grad(on_gpu, y)[1]
+        y[...] = 0
+        assert_close(grad.get(), expected, "float32")
 
 
 def test_a_forked_child_keeps_to_the_cpu_with_one_warning():

@@ -8,6 +8,7 @@ from autodispatch._routes.arrays.script import bytes_per_row
 from autodispatch._routes.arrays.work import CUPY_ESTIMATES, cupy_work
 from autodispatch._routes.cuda.runtime import device, faults
 from autodispatch._routes.machine import Gpu, Machine
+from autodispatch._routes.places import Array
 from autodispatch._routes.protocol import Declined, Device, Fault, Plan, Work
 
 
@@ -23,43 +24,58 @@ def _gpu_of(machine: Machine) -> Gpu:
 
 
 class GpuRoute(ABC):
-    """Before its first plan in a process, a route is compared with the CPU."""
+    """Before it first runs on a device, a route is compared with the CPU there."""
 
     name: str
     device: Device = "gpu"
     estimates: Mapping[str, float]
 
     def __init__(self) -> None:
-        self._agrees = False
+        self._agrees_on: set[int] = set()
 
-    def unavailable(self) -> str | None:
-        """As far as is known. It runs nothing on the device, which `check` does."""
-        if reason := faults.set_aside.get(faults.GPU) or faults.set_aside.get(self.name):
+    def unavailable(self, number: int | None = None) -> str | None:
+        """On a device, by default the current one. It runs nothing there, which `check` does."""
+        if reason := faults.why_set_aside(self.name, number):
             return reason
-        found = device.probe()
-        return found if isinstance(found, str) else None
+        if isinstance(found := device.probe(), str):
+            return found
+        return faults.why_set_aside(self.name, faults.current_device()) if number is None else None
 
     def check(self) -> str | None:
         """As `unavailable`, once the route has been compared with the CPU."""
+        if reason := self.unavailable():
+            return reason
         try:
-            self._require_agreement()
+            self._require_agreement(faults.current_device())
         except Fault as fault:
             return str(fault)
         return None
 
     def plan(self, problem: Problem, machine: Machine) -> Plan:
-        self._require_agreement()
-        return self.unchecked_plan(problem, _scratch_bytes(machine))
+        if isinstance(found := device.probe(), str):
+            raise faults.RouteFailed(found)
+        from autodispatch._routes.cuda.runtime.staging import device_for
 
-    def _require_agreement(self) -> None:
-        if self.unavailable() is None and not self._agrees:
+        unchecked = self.unchecked_plan(problem, _scratch_bytes(machine))
+        n_operands = len(problem.task.program.operands)
+
+        def checked(*args: Array) -> None:
+            self._require_agreement(device_for(args[:n_operands]))
+            unchecked(*args)
+
+        return checked
+
+    def _require_agreement(self, number: int) -> None:
+        if number not in self._agrees_on and self.unavailable(number) is None:
             from autodispatch._routes.cuda.runtime.comparison import disagreement
 
-            if complaint := disagreement(self.unchecked_plan):
-                faults.set_aside[self.name] = f"route {self.name!r} is set aside: {complaint}"
-            self._agrees = not complaint
-        if reason := self.unavailable():
-            raise faults.RouteFailed(reason)
+            if complaint := disagreement(self.unchecked_plan, number):
+                reason = f"route {self.name!r} is set aside on GPU {number}: {complaint}"
+                faults.set_aside[self.name, number] = reason
+            else:
+                self._agrees_on.add(number)
+        if failure := faults.why_set_aside(self.name, number):
+            raise faults.RouteFailed(failure)
 
     @abstractmethod
     def work(self, problem: Problem, machine: Machine) -> Work: ...

@@ -15,7 +15,7 @@ from autodispatch._programs.training import Step
 from autodispatch._routes.arrays.route import NumpyRoute
 from autodispatch._routes.cuda.runtime import faults
 from autodispatch._routes.cuda.runtime.device import limits
-from autodispatch._routes.cuda.runtime.memory import current_device
+from autodispatch._routes.cuda.runtime.session import on_device
 from autodispatch._routes.machine import Machine, Vectors
 from autodispatch._routes.places import Array
 from autodispatch._routes.protocol import Plan
@@ -29,13 +29,13 @@ _SETTINGS = np.inf, 0.1, 0.5, 0, 0
 _N_STEPS = 3
 
 
-def disagreement(plan_for: Callable[[Problem, int], Plan]) -> str | None:
-    """What is wrong with a route, if anything. A fault of the whole device is raised.
+def disagreement(plan_for: Callable[[Problem, int], Plan], number: int) -> str | None:
+    """What is wrong with a route on a device, if anything. A fault of the whole device is raised.
 
     A few rows, and then training steps on enough to fill the device, reach each kind of kernel.
     """
-    with faults.translating:
-        many_rows = 20 * limits(current_device()).n_multiprocessors + 1
+    with faults.Translating(number):
+        many_rows = 20 * limits(number).n_multiprocessors + 1
     steps = Problem(
         Step(squared_error(_STRUCTURE), SGD), many_rows, extents=(("losses", 1, _N_STEPS),)
     )
@@ -45,7 +45,8 @@ def disagreement(plan_for: Callable[[Problem, int], Plan]) -> str | None:
     ):
         on_gpu, on_cpu = _operands(problem), _operands(problem)
         try:
-            plan_for(problem, _SCRATCH_BYTES)(*on_gpu, *iterations)
+            with on_device(number):
+                plan_for(problem, _SCRATCH_BYTES)(*on_gpu, *iterations)
         except faults.RouteFailed as fault:
             return f"it cannot run ({fault}); `autodispatch doctor` says more"
         NumpyRoute().plan(problem, Machine(Vectors(16, 16), 1))(*on_cpu, *iterations)

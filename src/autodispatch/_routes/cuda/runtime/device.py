@@ -72,13 +72,13 @@ def probe() -> GpuInfo | str:
         if not runtime.getDeviceCount():
             return NO_DEVICE
         number = runtime.getDevice()
-        properties, version = runtime.getDeviceProperties(number), runtime.driverGetVersion()
+        card, version = name(number), runtime.driverGetVersion()
     except RuntimeError as error:
         reason = _REASONS.get(getattr(error, "status", 0), f"CUDA does not start ({error})")
-        return str(faults.lose_device(reason)) if reason == FORKED else reason
+        return str(faults.lose_device(reason, None)) if reason == FORKED else reason
     note_start()
     driver = f"{version // 1000}.{version % 1000 // 10}"
-    return GpuInfo(properties["name"].decode(), driver, cupy.__version__, limits(number))
+    return GpuInfo(card, driver, cupy.__version__, limits(number))
 
 
 def describe() -> GpuInfo | None:
@@ -96,6 +96,13 @@ def limits(number: int) -> Gpu:
     return Gpu(properties["multiProcessorCount"], shared_bytes)
 
 
+@cache
+def name(number: int) -> str:
+    import cupy
+
+    return str(cupy.cuda.runtime.getDeviceProperties(number)["name"].decode())
+
+
 def synchronize() -> None:
     """Wait for all the work queued on the current device."""
     import cupy
@@ -108,4 +115,4 @@ def synchronize() -> None:
 def note_start() -> None:
     """CUDA has started, and so no forked child can use it."""
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: faults.set_aside.update({faults.GPU: FORKED}))
+        os.register_at_fork(after_in_child=lambda: faults.lose_device(FORKED, None))

@@ -7,37 +7,29 @@ import cupy
 import numpy as np
 
 from autodispatch._routes.cuda.runtime import faults
+from autodispatch._routes.cuda.runtime.foreign import borrow, is_borrowed
 from autodispatch._routes.cuda.runtime.session import on_device, session
 from autodispatch._routes.places import Array
 
-
-def current_device() -> int:
-    """Never fails. A GPU that has will say so when it is used, where a call can fall back."""
-    try:
-        return int(cupy.cuda.runtime.getDevice())
-    except cupy.cuda.runtime.CUDARuntimeError:
-        return 0
+current_device = faults.current_device
 
 
 def from_foreign(value: Any) -> Array:
-    if isinstance(value, cupy.ndarray):
-        return value
-    if hasattr(type(value), "__dlpack_device__"):
-        with faults.translating, on_device(int(value.__dlpack_device__()[1])):
-            return cupy.from_dlpack(value)
-    with faults.translating:
-        return cupy.asarray(value)
+    return value if isinstance(value, cupy.ndarray) else borrow(value)
 
 
 def contiguous(array: Array, dtype: np.dtype[Any]) -> Array:
     if array.dtype == dtype and array.flags.c_contiguous:
         return array
-    with faults.translating, on_device(array.device.id):
-        return array.astype(dtype, order="C")
+    with on_device(array.device.id):
+        converted = array.astype(dtype, order="C")
+        if is_borrowed(array):
+            cupy.cuda.get_current_stream().synchronize()
+        return converted
 
 
 def result(shape: tuple[int, ...], dtype: np.dtype[Any], number: int) -> Array:
-    with faults.translating, on_device(number):
+    with on_device(number):
         return cupy.empty(shape, dtype)
 
 
@@ -57,6 +49,8 @@ def copy_into(target: Array, source: Array) -> None:
     elif source.device.id == target.device.id:
         with session(target.device.id) as station:
             target.data.copy_from_device_async(source.data, source.nbytes, station.stream)
+            if is_borrowed(source) or is_borrowed(target):
+                station.wait()
     else:  # Through the host, which orders the copy with the work on both devices.
         on_host = np.empty(source.shape, source.dtype)
         copy_into(on_host, source)

@@ -17,6 +17,8 @@ from autodispatch._routes.places import Array
 
 MAILBOX_BYTES = 1 << 20
 _CONSTANTS_KEPT = 64
+#: Uploads are not waited for until they come to this much. Each counts as a page at least.
+_UNREAD_BYTES, _PAGE_BYTES = 4 << 20, 4096
 #: A `cupy.cuda.MemoryPointer`, which keeps its memory alive.
 Pointer = Any
 
@@ -39,18 +41,28 @@ class Station:
         self.number = number
         self.lock = threading.RLock()
         self.done = cupy.cuda.Event(disable_timing=True)
-        #: Runs nothing. Graphs are captured on it, and the pool files our memory under it, and so
-        #: never hands that memory to a stream that knows nothing of our order.
+        #: A pool files our memory under this stream, and so never hands it to one that knows
+        #: nothing of our order. It keeps behind all our work, for the sake of an allocator that
+        #: frees in stream order, as `MemoryAsyncPool` does.
         self.private = cupy.cuda.Stream(non_blocking=True)
+        self._allocated = cupy.cuda.Event(disable_timing=True)
         self.stream: Any = None
         self.thread = 0
         self._mailbox: Mailbox | None = None
         self._scratch: Pointer = None
         self._constants: dict[bytes, Pointer] = {}
+        self._unread: list[Array] = []
+        self._unread_bytes = 0
 
     def allocate(self, n_bytes: int) -> Pointer:
-        with self.private:
-            return cupy.cuda.alloc(n_bytes)
+        self.private.use()  # To leave `with` would undo the caller's own `use()`.
+        try:
+            pointer = cupy.cuda.alloc(n_bytes)
+        finally:
+            self.stream.use()
+        self._allocated.record(self.private)
+        self.stream.wait_event(self._allocated)
+        return pointer
 
     def scratch(self, n_bytes: int) -> Pointer:
         """Memory for the length of one call, at the same address until a call needs more."""
@@ -79,36 +91,47 @@ class Station:
         return pointer
 
     def upload(self, target: Pointer, array: Array) -> None:
-        """The array may change as soon as this returns."""
-        address = array.ctypes.data
-        target.copy_from_host_async(address, array.nbytes, self.stream)
-        # The driver has already read pageable memory, but reads pinned memory later.
-        if array.nbytes and cupy.cuda.pinned_memory.is_memory_pinned(address):
-            self.stream.synchronize()
+        """The array may change as soon as this returns.
+
+        The driver may read even pageable memory later, so it is given a copy, or waited for.
+        """
+        unread_bytes = self._unread_bytes + max(array.nbytes, _PAGE_BYTES)
+        if unread_bytes <= _UNREAD_BYTES:
+            self._unread.append(array := array.copy())
+            self._unread_bytes = unread_bytes
+        target.copy_from_host_async(array.ctypes.data, array.nbytes, self.stream)
+        if unread_bytes > _UNREAD_BYTES:
+            self._catch_up()
 
     def download(self, array: Array, source: Pointer) -> None:
         """The array is complete after the next `wait`."""
         source.copy_to_host_async(array.ctypes.data, array.nbytes, self.stream)
 
     def wait(self) -> None:
-        self.stream.synchronize()
+        self._catch_up()
         if self._mailbox is not None:
             self._mailbox.in_use = False
+
+    def _catch_up(self) -> None:
+        self.stream.synchronize()
+        self._unread, self._unread_bytes = [], 0
 
 
 _stations: dict[int, Station] = {}
 
 
-def on_device(number: int) -> Any:
-    """A context that makes a device current, if this process may touch one."""
-    if faults.set_aside.get(faults.GPU) == device.FORKED:
+@contextmanager
+def on_device(number: int) -> Iterator[None]:
+    """Makes a device current, if this process may touch one, and raises its errors as faults."""
+    if faults.why_set_aside(faults.GPU, number) == device.FORKED:
         raise faults.DeviceLost(device.FORKED)
-    return cupy.cuda.Device(number)
+    with faults.Translating(number), cupy.cuda.Device(number):
+        yield
 
 
 @contextmanager
 def session(number: int) -> Iterator[Station]:
-    with faults.translating, on_device(number):
+    with on_device(number):
         if (station := _stations.get(number)) is None:
             device.note_start()
             station = _stations.setdefault(number, Station(number))
@@ -122,3 +145,4 @@ def session(number: int) -> Iterator[Station]:
                 yield station
             finally:
                 station.done.record(stream)
+                station.private.wait_event(station.done)

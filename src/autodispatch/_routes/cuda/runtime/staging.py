@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 import numpy as np
-from cupy.cuda import get_current_stream, runtime
+from cupy.cuda import runtime
 
 from autodispatch._ir.problem import Problem
 from autodispatch._ir.program import ROW, Operand, Read, Write, walk
 from autodispatch._ir.sizes import round_up
 from autodispatch._routes.cuda.runtime import faults
-from autodispatch._routes.cuda.runtime.memory import current_device
+from autodispatch._routes.cuda.runtime.foreign import is_borrowed
+from autodispatch._routes.cuda.runtime.launching import copy
 from autodispatch._routes.cuda.runtime.session import MAILBOX_BYTES, Pointer, Station
 from autodispatch._routes.places import Array
 
@@ -99,12 +100,13 @@ def _goes_by_rows(problem: Problem, operand: Operand) -> bool:
 
 def device_for(arrays: Sequence[Array]) -> int:
     """The device that a call runs on, or raise the fault that has set it aside."""
-    if reason := faults.set_aside.get(faults.GPU):
-        raise faults.DeviceLost(reason)
     numbers = {array.device.id for array in arrays if not isinstance(array, np.ndarray)}
     if len(numbers) > 1:
         raise ValueError(f"the arrays are on GPUs {sorted(numbers)}; move them to one")
-    return numbers.pop() if numbers else current_device()
+    number: int = numbers.pop() if numbers else faults.current_device()
+    if reason := faults.why_set_aside(faults.GPU, number):
+        raise faults.DeviceLost(reason)
+    return number
 
 
 class Transfer:
@@ -142,14 +144,12 @@ class Transfer:
     def send(self) -> None:
         """On the current stream."""
         if n_bytes := self.manifest.sent:
-            _copy(self.mailbox.device.ptr, self.mailbox.host_address, n_bytes, _UP)
+            copy(self.mailbox.device.ptr, self.mailbox.host_address, n_bytes, _UP)
 
     def fetch(self) -> None:
         start = self.manifest.returned
         if n_bytes := self.manifest.size - start:
-            _copy(
-                self.mailbox.host_address + start, self.mailbox.device.ptr + start, n_bytes, _DOWN
-            )
+            copy(self.mailbox.host_address + start, self.mailbox.device.ptr + start, n_bytes, _DOWN)
 
     def windows(self) -> Iterator[range]:
         """Bring each window of rows to the device, and take it back once it has been worked on."""
@@ -171,7 +171,7 @@ class Transfer:
                     yield values[rows.start : rows.stop], self.pointers[index] + slot * slot_bytes
 
     def complete(self) -> None:
-        """After `fetch`: wait, if any result is for the host, and hand those over."""
+        """After `fetch`: wait, for results on the host or others' arrays, and hand those over."""
         plan, operands = self.manifest, self._operands
         results = [
             i for i in (*plan.mail, *plan.whole, *plan.windowed) if operands[i].access != "read"
@@ -179,13 +179,8 @@ class Transfer:
         for index in results:
             if index in plan.whole:
                 self._station.download(self._arrays[index], self.pointers[index])
-        if results:
+        if results or any(map(is_borrowed, self._arrays)):
             self._station.wait()
         for index in results:
             if index in plan.mail:
                 self._arrays[index][...] = self._letter(index)
-
-
-def _copy(target: int, source: int, n_bytes: int, direction: int) -> None:
-    """CuPy's own copying methods refuse to be captured."""
-    runtime.memcpyAsync(target, source, n_bytes, direction, get_current_stream().ptr)

@@ -11,7 +11,7 @@ from cases import batch, network, normal
 from oracle import assert_close
 
 import autodispatch as ad
-from autodispatch._routes.cuda.runtime import graphs
+from autodispatch._routes.cuda.runtime import graphs, reductions
 
 TRAFFIC = "launch", "graph_launch", "h2d", "d2h", "sync"
 
@@ -103,6 +103,22 @@ def test_uncalibrated_data_and_weights_stay_where_they_are():
         seen = traffic(learn)[1]
     assert {call.route for call in calls} == {"cupy-fused"}
     assert seen["d2h"] == 2  # The clocks of the two updates.
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "launches"),
+    [((2, 5, 1), 2, 1), ((2, 128, 3), 1, 1), ((3, 2, 129), 2, 2), ((1, 16_385, 2), 1, 3)],
+)
+def test_the_cupy_routes_sums_and_maxima(shape, axis, launches):
+    values = normal(*shape)
+    values.flat[-1] = np.nan
+    on_gpu = cp.asarray(values)
+    for op in ("sum", "max"):
+        with stand_in.counting() as seen:
+            got = reductions.reduce(op, on_gpu, axis).get()
+        expected = getattr(values.astype(np.float64), op)(axis, keepdims=True)
+        np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5)
+        assert seen["launch"] == launches
 
 
 def test_tf32_stays_off(gpu_route):

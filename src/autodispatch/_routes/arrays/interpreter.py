@@ -117,7 +117,7 @@ class Interpreter:
                     self._accumulate(statement)
                 case SumRows(target, delta):
                     rows = self._spread(self._leaf(delta), delta.width)
-                    self._leaf(target)[...] += rows.sum(axis=1, keepdims=True)
+                    self._leaf(target)[...] += self._reduce("sum", rows, 1)
                 case Gather():
                     self._gather(statement)
                 case Slice():
@@ -133,7 +133,7 @@ class Interpreter:
                     if self.xp is not np or self._formulas(statement)[0].any():
                         self._execute(body)
                 case While(body=body):
-                    while self._formulas(statement)[0].any():
+                    while self._any(self._formulas(statement)[0]):
                         self._execute(body)
                 case Repeat(counter, count, body):
                     for index in range(count):
@@ -188,8 +188,8 @@ class Interpreter:
     def _map(self, statement: Map, values: list[Array]) -> None:
         assignments = statement.assignments
         for reduction, value in zip(statement.reductions, values[len(assignments) :], strict=True):
-            reduce = getattr(self._as_tile(value, statement.width), reduction.op)
-            self.values[reduction.target] = reduce(axis=2, keepdims=True)
+            terms = self._as_tile(value, statement.width)
+            self.values[reduction.target] = self._reduce(reduction.op, terms, 2)
         for (target, formula), value in zip(assignments.items(), values, strict=False):
             if isinstance(target, View):
                 self._leaf(target)[...] = value
@@ -214,10 +214,9 @@ class Interpreter:
         table = self._leaf(statement.table).reshape(statement.target.width, -1)
         terms = self._leaf(statement.source)[..., table]
         terms = self.xp.where(table < 0, terms.dtype.type(0), terms)
-        is_copy = statement.n_terms == 1
-        self.values[statement.target] = (
-            terms[..., 0] if is_copy else getattr(terms, statement.op)(3)
-        )
+        if statement.n_terms > 1:
+            terms = self._reduce(statement.op, terms, 3)
+        self.values[statement.target] = terms[..., 0]
 
     def _slice(self, statement: Slice, source: Array, column: Array) -> None:
         columns = slice(int(column), int(column) + statement.width)
@@ -255,6 +254,12 @@ class Interpreter:
             ones = self.xp.ones((1, 1, delta.shape[1]), delta.dtype)
             self._multiply_into(db, ones, delta, is_first)
 
+    def _reduce(self, op: str, array: Array, axis: int) -> Array:
+        return getattr(array, op)(axis=axis, keepdims=True)
+
+    def _any(self, flags: Array) -> bool:
+        return bool(flags.any())
+
     def _multiply(self, a: Array, b: Array) -> Array:
         return a @ b
 
@@ -267,7 +272,7 @@ class Interpreter:
             out[...] = a @ b
 
     def _total(self, result: Expr, terms: Array) -> None:
-        key, value = (result, self.members.start), self._spread(terms, 1).sum(axis=1, keepdims=True)
+        key, value = (result, self.members.start), self._reduce("sum", self._spread(terms, 1), 1)
         self.totals[key] = value + self.totals[key] if key in self.totals else value
 
     def _index(self, location: Location, indices: list[Array], width: int) -> tuple[Any, ...]:

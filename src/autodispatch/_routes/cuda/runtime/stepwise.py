@@ -12,7 +12,7 @@ from autodispatch._ir.program import Program
 from autodispatch._routes.arrays.interpreter import Interpreter
 from autodispatch._routes.arrays.script import Script
 from autodispatch._routes.cuda.plan.rewrite import for_threads
-from autodispatch._routes.cuda.runtime import gemm
+from autodispatch._routes.cuda.runtime import gemm, reductions
 from autodispatch._routes.cuda.runtime.elementwise import Elementwise
 from autodispatch._routes.cuda.runtime.session import session
 from autodispatch._routes.cuda.runtime.staging import Transfer, device_for, manifests
@@ -40,6 +40,12 @@ class DeviceInterpreter(Interpreter):
         for window in self._transfer.windows() if windowed else super()._windows():
             self.origins = dict.fromkeys(windowed, window.start)
             yield window
+
+    def _reduce(self, op: str, array: Array, axis: int) -> Array:
+        return reductions.reduce(op, array, axis)
+
+    def _any(self, flags: Array) -> bool:
+        return bool(self._reduce("max", flags.ravel(), 0) if flags.ndim else flags)
 
     def _multiply(self, a: Array, b: Array) -> Array:
         out = cupy.empty((max(len(a), len(b)), a.shape[1], b.shape[2]), a.dtype)

@@ -1,6 +1,5 @@
 """A chain of layers."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -96,12 +95,6 @@ class Chain(Network, SingleLearner):
     def hessian(self, x: Any) -> Array:
         """(..., n_in) -> (..., n_out, n_in, n_in)."""
         return self._hessian(x, False)
-
-    def to_onnx(self, path: str | os.PathLike[str]) -> None:
-        """Write the chain as an ONNX model with a free batch axis."""
-        from autodispatch._interop.onnx_export import to_onnx
-
-        to_onnx(self, path)
 
 
 def _net_of(layers: Layers, dtype: str, seed: Any) -> Net:

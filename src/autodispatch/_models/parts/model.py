@@ -43,6 +43,28 @@ class Model:
 
         save_model(self, path, optimizer)
 
+    def to_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write an ONNX model with a free batch axis, and the weights as they are now."""
+        from autodispatch._interop.exports.onnx_file import to_onnx
+
+        to_onnx(self, path)
+
+    def as_numba(self) -> Any:
+        """A function of one row that `@numba.njit` code can call, in a `prange` too.
+
+        `f(params, *arguments)` gives the result, and `f(params, *arguments, out)` allocates
+        nothing. Scales stay as they are now.
+        """
+        from autodispatch._interop.exports.numba_row import as_numba
+
+        return as_numba(self)
+
+    def to_torch(self) -> Any:
+        """A `torch.nn.Module` with its own copy of `params`, whose two passes run on our routes."""
+        from autodispatch._interop.exports.torch_module import Module
+
+        return Module(self)
+
 
 def trainee_of(model: Model) -> Trainee:
     return model._trainee

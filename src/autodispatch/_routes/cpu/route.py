@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from autodispatch._ir.fingerprint import fingerprint
 from autodispatch._ir.problem import Problem
 from autodispatch._ir.program import Program
-from autodispatch._routes.cpu.abi import Header
+from autodispatch._routes.cpu.abi import Header, Words
 from autodispatch._routes.cpu.plan.amounts import ESTIMATES
 from autodispatch._routes.cpu.plan.geometry import Form, geometry
 from autodispatch._routes.cpu.plan.schedule import Schedule, schedule
@@ -46,6 +46,13 @@ class NumbaRoute:
         return count_work(problem, machine.vectors, self._schedule(problem, machine))
 
     def plan(self, problem: Problem, machine: Machine) -> Plan:
+        header, seconds = self._header(problem, machine)
+        from autodispatch._routes.cpu.runtime.native import runtime
+
+        return runtime().plan(header, seconds > _INTERRUPTIBLE_FROM)
+
+    def _header(self, problem: Problem, machine: Machine) -> tuple[Words, float]:
+        """With the seconds that a launch should take."""
         if reason := self.check():
             raise CompileFailed(reason)
         from autodispatch._routes.cpu.runtime.native import runtime
@@ -66,8 +73,16 @@ class NumbaRoute:
         words = [fixed.get(word, 0) for word in Header if word is not Header.OPERANDS]
         for operand in program.operands:
             words += [*problem.shape(operand)[:2], *problem.strides(operand)]
-        library = _kernel(program, plan.geometry.body.form)
-        return runtime().plan(library, words, plan.seconds > _INTERRUPTIBLE_FROM)
+        return runtime().header(_kernel(program, plan.geometry.body.form), words), plan.seconds
+
+
+def standalone(problem: Problem) -> tuple[int, Words]:
+    """For others' native code: the address of run_alone(frame), and the header for that frame."""
+    route, machine = NumbaRoute("numba", threaded=False), Machine(target().vectors, threads=1)
+    header, _ = route._header(problem, machine)
+    from autodispatch._routes.cpu.runtime.native import runtime
+
+    return runtime().run_alone, header
 
 
 def _kernel(program: Program, form: Form) -> "Library":

@@ -15,7 +15,7 @@ from autodispatch._routes.cpu.codegen.code import (
 from autodispatch._routes.cpu.codegen.entry import define_enter
 from autodispatch._routes.cpu.codegen.frames import new_frame, stack_words
 from autodispatch._routes.cpu.codegen.pool import PoolWriter
-from autodispatch._routes.cpu.codegen.stacks import kernel_stack, running_on
+from autodispatch._routes.cpu.codegen.stacks import SPARE_BYTES, kernel_stack, running_on
 from autodispatch._routes.machine import Target
 
 #: A call whose workspace fits in this takes it from the stack.
@@ -27,6 +27,7 @@ def define_runtime(target: Target, module: Any, prefix: str) -> None:
     threads = PoolWriter(target, module, prefix)
     run = _define_run(threads)
     _define_launch(threads, run)
+    _define_run_alone(threads)
     define_enter(module, f"{prefix}enter", run)
     code = threads.function("free_spare", [ADDRESS])
     _swap_spare(code.arguments[0], 0)
@@ -76,10 +77,7 @@ def _define_run(threads: PoolWriter) -> Code:
     mode = code.call(threads.flush_to_zero)
     with running_on(stack):
         local = stack_words((n_bytes.at_most(_STACK_BYTES) + 2 * CACHE_LINE) // 8)
-        block = Int(
-            code, code.builder.select(heap[0].equals(0), local.address.value, heap[0].value)
-        )
-        frame[Frame.WORKSPACE] = (block + CACHE_LINE) & -CACHE_LINE
+        _place_workspace(frame, local, heap[0])
         kernel = header.follow(Header.KERNEL)
         code.call(threads.fork, pool, n_threads, kernel, frame, header[Header.MEMBERS])
     code.call(threads.set_mode, mode)
@@ -89,6 +87,33 @@ def _define_run(threads: PoolWriter) -> Code:
         _swap_spare(pool, heap[0])
     code.builder.ret(WORD(1))
     return code
+
+
+def _define_run_alone(threads: PoolWriter) -> None:
+    """run_alone(frame) -> 1, or 0 if memory ran out. It needs no GIL, and shares nothing."""
+    code = threads.function("run_alone", [ADDRESS], WORD)
+    (frame,) = code.arguments
+    header = frame.follow(Frame.HEADER)
+    n_bytes, heap = header[Header.WORKSPACE_BYTES] + 2 * CACHE_LINE, code.stack(WORD)
+    stack, heap[0] = kernel_stack(header, has_gil=False), 0
+    with code.when(n_bytes > SPARE_BYTES):
+        heap.store(code.call("malloc", n_bytes, result=ADDRESS))
+        with code.when(heap[0].equals(0)):
+            code.builder.ret(WORD(0))
+    mode = code.call(threads.flush_to_zero)
+    with running_on(stack):
+        _place_workspace(frame, stack_words(n_bytes.at_most(SPARE_BYTES) // 8), heap[0])
+        code.call(header.follow(Header.KERNEL), frame, 0, 0)
+    code.call(threads.set_mode, mode)
+    with code.when(heap[0].differs(0)):
+        code.call("free", heap.follow(0))
+    code.builder.ret(WORD(1))
+
+
+def _place_workspace(frame: Pointer, local: Pointer, heap: Int) -> None:
+    """On the next cache line of the `heap` block, or if there is none, of the `local` one."""
+    block = frame.code.builder.select(heap.equals(0), local.address.value, heap.value)
+    frame[Frame.WORKSPACE] = (Int(frame.code, block) + CACHE_LINE) & -CACHE_LINE
 
 
 def _take_workspace(pool: Pointer, n_bytes: Int, heap: Pointer) -> None:

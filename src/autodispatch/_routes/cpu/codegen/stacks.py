@@ -14,10 +14,12 @@ from autodispatch._routes.cpu.codegen.code import ADDRESS, I32, WORD, Int, Point
 _KERNEL_STACK_BYTES = 8 << 20
 #: Windows checks a stack against the thread's bounds, and reserves a large one whatever is asked.
 _SWITCHES = sys.platform != "win32"
+#: What a kernel can spare of the stack that it runs on.
+SPARE_BYTES = _KERNEL_STACK_BYTES // 2 if _SWITCHES else 64 << 10
 
 
-def kernel_stack(header: Pointer) -> Int:
-    """This thread's, which its first call allocates. Or else return 0 with a MemoryError."""
+def kernel_stack(header: Pointer, *, has_gil: bool = True) -> Int:
+    """This thread's, which its first call allocates. Or else return 0, and raise if it can."""
     code, key = header.code, header[Header.STACK_KEY]
     if not _SWITCHES:
         return code.integer(0)
@@ -29,7 +31,8 @@ def kernel_stack(header: Pointer) -> Int:
         failed = code.builder.icmp_signed("!=", status, I32(0))
         with code.when(code.builder.or_(failed, stack[0].equals(0))):
             code.call("free", stack.follow(0))
-            code.call("PyErr_NoMemory", result=ADDRESS)
+            if has_gil:
+                code.call("PyErr_NoMemory", result=ADDRESS)
             code.builder.ret(WORD(0))
     return stack[0]
 

@@ -70,6 +70,8 @@ class Runtime:
         self._free_spare = ctypes.PYFUNCTYPE(None, _ADDRESS)(library.address("free_spare"))
         self._run = ctypes.PYFUNCTYPE(_WORD, _ADDRESS)(library.address("run"))
         self._fork = library.address("fork")
+        #: The address of int64 run_alone(frame), for callers that have no GIL.
+        self.run_alone = library.address("run_alone")
         self._launch = _MethodDefinition(b"kernel", library.address("launch"), _METH_FASTCALL, None)
         self._enter = _MethodDefinition(b"enter", library.address("enter"), _METH_FASTCALL, None)
         #: None if native code cannot read this process's arrays. Then no plan is a bare kernel.
@@ -114,8 +116,8 @@ class Runtime:
         threading.current_thread().name = f"autodispatch-{thread}"
         self._serve(pool, thread)
 
-    def plan(self, library: compiler.Library, words: list[int], interruptible: bool) -> Plan:
-        """The callable for a kernel and a header, whose addresses are filled in here."""
+    def header(self, library: compiler.Library, words: list[int]) -> Words:
+        """For a kernel, with the addresses filled in."""
         header = np.array(words, np.int64).view(Words)
         header.keeps = library
         header[Header.KERNEL], header[Header.FORK] = library.kernel, self._fork
@@ -123,7 +125,10 @@ class Runtime:
             ctypes.addressof(self._pool),
             self._stack_key,
         )
-        self._start_workers(max(words[Header.MEMBER_THREADS], words[Header.SLAB_THREADS]))
+        return header
+
+    def plan(self, header: Words, interruptible: bool) -> Plan:
+        self._start_workers(int(max(header[Header.MEMBER_THREADS], header[Header.SLAB_THREADS])))
         if interruptible:
             return lambda *args: self._run_interruptibly(header, args)
         return self._function(header)

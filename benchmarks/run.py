@@ -4,6 +4,7 @@ import sys
 import time
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 
 import busy
 import estimator
@@ -41,6 +42,11 @@ def run_function_job(job):
     return report(compare_function(job, SECONDS_PER_JOB), job.target)
 
 
+def run_exchange(name):
+    """Imported late, as the peers are, so that no other benchmark runs beside their threads."""
+    return getattr(import_module("exchange"), name)()
+
+
 BENCHMARKS = {
     **{name: partial(run_job, job) for name, job in {**JOBS, **ODD_JOBS}.items()},
     **{name: partial(run_function_job, job) for name, job in FUNCTION_JOBS.items()},
@@ -48,6 +54,8 @@ BENCHMARKS = {
     "latency": latency.one_row,
     "tracing": latency.functions_over_chains,
     "denormals": latency.long_training,
+    "numba-loop": partial(run_exchange, "numba_loop"),
+    "imported": partial(run_exchange, "imported"),
     "busy": busy.measure,
     "startup": startup.measure,
     "tenfold": scaling.tenfold,

@@ -45,8 +45,7 @@ class _Passes:
         y = layout.join(*(cast(y, REAL) for y, _ in self.graph.results if y.dtype in FLOATS))
         return replace(self.graph, results=(Result(y, (y.width,)),))
 
-    def bound(self, graph: Graph, params: Any, stream: Stream | None) -> Function:
-        parts = [Part(footprint, "", _array(params).ravel()) for footprint in graph.parts]
+    def bound(self, graph: Graph, parts: list[Part], stream: Stream | None) -> Function:
         body = Body(graph, parts, stream if graph.draws else None, graph is self.graph)
         return function_of(body, self.names, "module")
 
@@ -57,7 +56,8 @@ class _Forward(torch.autograd.Function):  # type: ignore[misc]
         context.passes, context.rows = passes, rows
         context.stream = passes.stream and passes.stream.forked()  # To draw the same again.
         context.save_for_backward(params, *given)
-        function = passes.bound(passes.graph, params, passes.stream)
+        context.parts = [Part(each, "", _array(params).ravel()) for each in passes.graph.parts]
+        function = passes.bound(passes.graph, context.parts, passes.stream)
         arrays = function(*map(_array, given), rows=rows)
         results = [torch.from_numpy(np.asarray(y)).to(params.device) for y in arrays]
         context.mark_non_differentiable(*(y for y in results if not y.is_floating_point()))
@@ -70,7 +70,10 @@ class _Forward(torch.autograd.Function):  # type: ignore[misc]
             if node.dtype in FLOATS:
                 rows = cotangent.shape[: cotangent.ndim - len(shape)]
                 pieces.append(cotangent.reshape(*rows, node.width))
-        return None, None, *_Backward.apply(context, torch.cat(pieces, -1), *context.saved_tensors)
+        given = context, torch.cat(pieces, -1), *context.saved_tensors
+        if torch.is_grad_enabled():
+            return None, None, *_Backward.apply(*given)
+        return None, None, *_Backward.forward(None, *given)
 
 
 class _Backward(torch.autograd.Function):  # type: ignore[misc]
@@ -79,7 +82,7 @@ class _Backward(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(_: Any, call: Any, cotangent: Any, params: Any, *given: Any) -> Any:
         passes, needed = call.passes, call.needs_input_grad[2:]
-        function = passes.bound(passes.joined, params, call.stream and call.stream.forked())
+        function = passes.bound(passes.joined, call.parts, call.stream and call.stream.forked())
         wrt = "x" if not needed[0] else "both" if any(needed[1:]) else "params"
         dx, dparams = function.vjp(
             *map(_array, given), cotangent=_array(cotangent), wrt=wrt, rows=call.rows

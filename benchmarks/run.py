@@ -8,6 +8,7 @@ from importlib import import_module
 
 import busy
 import estimator
+import exported_c
 import latency
 import scaling
 import startup
@@ -56,6 +57,7 @@ BENCHMARKS = {
     "denormals": latency.long_training,
     "numba-loop": partial(run_exchange, "numba_loop"),
     "imported": partial(run_exchange, "imported"),
+    "c": exported_c.measure,
     "busy": busy.measure,
     "startup": startup.measure,
     "tenfold": scaling.tenfold,

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -57,6 +58,13 @@ def test_mppi_swings_the_pendulum_up_on_a_learned_model(run, tmp_path):
     output = run("pendulum_mppi.py")
     assert figure(" to", output) < 0.1 and figure("in the last second", output) > 0.95
     assert (tmp_path / "pendulum_mppi.png").exists()
+
+
+@pytest.mark.skipif(shutil.which("cc") is None, reason="there is no C compiler")
+def test_ipopt_swings_the_pendulum_up_on_exported_c(run):
+    pytest.importorskip("casadi")
+    output = run("pendulum_mpc.py", "--steps", "40")
+    assert figure("final height", output) > 0.99 and figure("median iterations", output) < 15
 
 
 def test_the_gaussian_ensemble_stops_early_and_finds_the_noise(run):

@@ -1,1 +1,1 @@
-"""Models as other libraries take them: ONNX files, Numba functions and PyTorch modules."""
+"""Models as other libraries take them: C, ONNX files, Numba functions and PyTorch modules."""

@@ -49,6 +49,24 @@ class Model:
 
         to_onnx(self, path)
 
+    def to_c(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        derivatives: int = 0,
+        casadi: bool = False,
+    ) -> None:
+        """Write C99 for one row, with the weights as they are now, and a header beside it.
+
+        `name` defaults to the file's stem. `derivatives=1` adds `name_jacobian`, and 2
+        `name_hessian` too, by the first argument. With `casadi`, `casadi.external(name, library)`
+        loads the compiled file, and the plain functions are called `name_row...`.
+        """
+        from autodispatch._interop.exports.c_file import to_c
+
+        to_c(self, path, name, derivatives, casadi)
+
     def as_numba(self) -> Any:
         """A function of one row that `@numba.njit` code can call, in a `prange` too.
 

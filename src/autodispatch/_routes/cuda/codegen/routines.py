@@ -17,7 +17,8 @@ from autodispatch._ir.program import (
     formulas,
 )
 from autodispatch._ir.routines import Variable, shared_routines
-from autodispatch._routes.cuda.codegen.expressions import C_TYPES, Code
+from autodispatch._routes.c_syntax import Code
+from autodispatch._routes.cuda.codegen.expressions import C_TYPES
 from autodispatch._routes.cuda.codegen.statements import (
     Call,
     Printer,

@@ -15,7 +15,8 @@ from importlib.resources import files
 
 from autodispatch._ir.program import ForRows, Operand, Program, Statement
 from autodispatch._ir.sizes import ceil_div
-from autodispatch._routes.cuda.codegen.expressions import C_TYPES, PRELUDE, Code
+from autodispatch._routes.c_syntax import Code
+from autodispatch._routes.cuda.codegen.expressions import C_TYPES, PRELUDE
 from autodispatch._routes.cuda.codegen.routines import define_routines
 from autodispatch._routes.cuda.codegen.statements import Call, Printer, array_name, element_type
 from autodispatch._routes.cuda.plan.geometry import WARP, Arrangement, arrange_finish

@@ -34,8 +34,9 @@ from autodispatch._ir.program import (
     formulas,
 )
 from autodispatch._ir.routines import Variable
+from autodispatch._routes.c_syntax import Code
 from autodispatch._routes.cuda.codegen.barriers import Access, accesses
-from autodispatch._routes.cuda.codegen.expressions import C_TYPES, Code, evaluate, literal
+from autodispatch._routes.cuda.codegen.expressions import C_TYPES, evaluate, literal
 from autodispatch._routes.cuda.plan.geometry import QUAD, Arrangement, dimensions, row_stride
 
 _IDENTITIES = {"sum": 0.0, "max": float("-inf")}

@@ -10,7 +10,8 @@ from autodispatch._ir.expr import Apply, Constant, Expr, nodes
 from autodispatch._ir.program import Feature
 from autodispatch._ir.sizes import ceil_div
 from autodispatch._routes.arrays.formulas import Formulas
-from autodispatch._routes.cuda.codegen.expressions import C_TYPES, PRELUDE, Code, evaluate
+from autodispatch._routes.c_syntax import Code
+from autodispatch._routes.cuda.codegen.expressions import C_TYPES, PRELUDE, evaluate
 from autodispatch._routes.cuda.plan.rewrite import frontier, uniform_nodes
 from autodispatch._routes.cuda.runtime.launching import load, structure
 from autodispatch._routes.places import Array

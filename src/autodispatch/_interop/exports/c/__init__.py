@@ -1,0 +1,1 @@
+"""Prints a model as C99, from the tile programs that its kernels are compiled from."""

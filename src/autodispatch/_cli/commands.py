@@ -15,15 +15,15 @@ from autodispatch._calibrate import calibration, plots, suite, verification
 from autodispatch._calibrate.bench import Bench
 from autodispatch._calibrate.functions import AnyScenario
 from autodispatch._calibrate.progress import clock_bar
-from autodispatch._cli import health, reports
-from autodispatch._cli.output import plain_messages
+from autodispatch._cli import health, models, reports
+from autodispatch._cli.output import Report, plain_messages
 from autodispatch._dispatch import environment
 from autodispatch._dispatch.cost.measurement import Scenario, parse_chain
 from autodispatch._dispatch.explanation import decide
 from autodispatch._dispatch.profile.document import Profile
 from autodispatch._dispatch.profile.installed import installed_profile, profile_path
 from autodispatch._errors import DispatchWarning
-from autodispatch._models.explain import routes
+from autodispatch._models.explain import posed, routes
 from autodispatch._models.inputs import checks
 from autodispatch._programs.catalogue import OPS
 from autodispatch._routes.cuda.doctor import diagnose
@@ -48,6 +48,18 @@ Budget = Annotated[float, Option(metavar="S", help="Seconds to spend, compiling 
 Chains = Annotated[
     list[str] | None,
     Option("--chain", metavar="CHAIN", help="One of your own, as 4-128-128-2:relu. Repeatable."),
+]
+Picks = Annotated[
+    list[str] | None,
+    Option(
+        "--pick",
+        metavar="NAME",
+        help="One of the models that were saved together, or an ONNX output (repeatable).",
+    ),
+]
+Lengths = Annotated[
+    list[str] | None,
+    Option("--length", metavar="AXIS=N", help="Fix a free axis of an ONNX file. Repeatable."),
 ]
 ProfileFile = Annotated[
     Path | None,
@@ -113,24 +125,69 @@ def calibrate(
 
 @app.command()
 def explain(
-    chain: Annotated[str, Argument(help="Widths and an activation, as 4-128-128-2:relu.")],
+    model: Annotated[
+        str, Argument(help="A saved model, an ONNX file, or a chain such as 4-128-128-2:relu.")
+    ],
     batch: Annotated[int, Option(metavar="N", help="Rows in the call.")],
     op: Annotated[str, Option("--op", metavar="OP", help=f"{', '.join(OPS)}.")] = "forward",
-    dtype: Annotated[str, Option(help="float32 or float64.")] = "float32",
-    members: Annotated[int, Option(metavar="N", help="Chains in an ensemble.")] = 1,
+    dtype: Annotated[str | None, Option(help="Of a chain: float32 (default) or float64.")] = None,
+    members: Annotated[int | None, Option(metavar="N", help="Chains in an ensemble.")] = None,
+    picks: Picks = None,
+    lengths: Lengths = None,
     data_on: Annotated[str, Option(help="Where the rows lie: cpu or gpu.")] = "cpu",
     profile: ProfileFile = None,
     as_json: Json = False,
 ) -> None:
     """Say which route a call would take, and why."""
     with plain_messages():
-        structure = parse_chain(chain, dtype)
-        activation = structure.layers[0].activation
-        case = Scenario.checked(op, structure.widths, batch, dtype, activation, members, 1)
+        if models.is_path(model):
+            if dtype is not None or members is not None:
+                raise ValueError("a file has its own dtype and members; leave those options out")
+            with models.as_bad_input():
+                found = models.read(Path(os.path.expanduser(model)), picks or (), lengths or ())
+                question, problem = posed(found, batch, op)
+        else:
+            if picks or lengths:
+                raise ValueError(f"--pick and --length are for files, and there is no {model!r}")
+            dtype, members = (
+                "float32" if dtype is None else dtype,
+                1 if members is None else members,
+            )
+            structure = parse_chain(model, dtype)
+            activation = structure.layers[0].activation
+            case = Scenario.checked(op, structure.widths, batch, dtype, activation, members, 1)
+            question, problem = str(case), case.problem
         on_gpu = checks.one_of(data_on, "--data-on", ("cpu", "gpu")) == "gpu"
         loaded = None if profile is None else Profile.load(profile)
-        decision = decide(str(case), case.problem, "gpu" if on_gpu else "cpu", loaded, ())
+        decision = decide(question, problem, "gpu" if on_gpu else "cpu", loaded, ())
         reports.explain(decision).deliver(as_json)
+
+
+@app.command()
+def export(
+    model: Annotated[Path, Argument(callback=_expanded, help="A saved model or an ONNX file.")],
+    out: Annotated[Path, Argument(callback=_expanded, help="A .c, .onnx or .safetensors file.")],
+    picks: Picks = None,
+    lengths: Lengths = None,
+    name: Annotated[str | None, Option(help="The C function's, if not the file's stem.")] = None,
+    derivatives: Annotated[
+        int, Option(metavar="N", help="In C: 1 adds the Jacobian, and 2 the Hessian too.")
+    ] = 0,
+    casadi: Annotated[bool, Option("--casadi", help="In C: add what CasADi loads.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a model as C, ONNX or safetensors, by the suffix of OUT."""
+    with plain_messages(), models.as_bad_input():
+        given = {"name": name, "derivatives": derivatives or None, "casadi": casadi or None}
+        c_options = {option: value for option, value in given.items() if value is not None}
+        method = models.writer_for(out, c_options)
+        _check_writable(out, "the output")
+        if out.exists() and out.samefile(model):
+            raise ValueError(f"{out} is the model's own file; name another")
+        found = models.read(model, picks or (), lengths or ())
+        files = [*map(str, models.write(found, method, out, c_options))]
+        summary = f"Wrote {found!r} to {' and '.join(files)}"
+        Report({"model": repr(found), "files": files}, [summary]).deliver(as_json)
 
 
 @app.command()

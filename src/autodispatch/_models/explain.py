@@ -46,23 +46,28 @@ def explain(
     with the weights already in place. A NeuralODE's "forward" is its solve, which is "ode".
     A function's "grad" and "step" are those of its `mean`, by all the parts that it reaches.
     """
-    network = weighted(model, "explain")
+    question, problem = posed(model, batch, op)
     checks.one_of(data_on, "data_on", ("cpu", "gpu"))
-    rows, op = checks.whole(batch, "batch", 0), checks.one_of(op, "op", OPS)
     if isinstance(profile, str | os.PathLike):
         profile = Profile.load(profile)
     if not isinstance(profile, Profile | None):
         raise TypeError(f"profile is {profile!r}; pass a Profile, the path of one, or None")
-    trainee = trainee_of(network)
+    weights = trainee_of(weighted(model, "explain")).snapshot()
+    return decide(question, problem, data_on, profile, weights)
+
+
+def posed(model: Any, batch: int, op: str) -> tuple[str, Problem]:
+    """The call in words, and as a problem to price."""
+    network = weighted(model, "explain")
+    rows, op = checks.whole(batch, "batch", 0), checks.one_of(op, "op", OPS)
     if isinstance(model, Function):
         body = body_of(model)
         graph = body.training.graph if op == "step" and body.training else body.graph
         problem = Problem(function_task(op, graph), rows)
     elif model is network:
-        problem = standard_problem(op, net_of(model).structure, rows, trainee.n_slots)
+        problem = standard_problem(op, net_of(model).structure, rows, trainee_of(model).n_slots)
     elif op in ("forward", "ode"):
         problem = model._problem(rows)
     else:
         raise ValueError(f"a NeuralODE has no op {op!r}; explain its 'ode', or pass its net")
-    question = f"{problem.task.label} of {model!r} on {rows:,} row{'s' * (rows != 1)}"
-    return decide(question, problem, data_on, profile, trainee.snapshot())
+    return f"{problem.task.label} of {model!r} on {rows:,} row{'s' * (rows != 1)}", problem

@@ -125,3 +125,20 @@ def test_threads_are_few_enough_for_their_scratch_to_fit_the_workspace(rows):
     problem = standard_problem("forward", Structure.mlp([1000] * 3, "relu", "float32"), rows)
     plan = schedule.schedule(problem, Machine(Vectors(64, 32), 64, None, 20 << 20), 64)
     assert plan.slab_threads > 1 and plan.workspace_bytes <= 20 << 20
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_one_row_that_skips_the_zeros_of_a_relu(dtype):
+    """Widths with whole and part words of flags, and rows with none alive, and with a NaN."""
+    rng = np.random.default_rng(0)
+    net = ad.mlp([3, 197, 128, 75, 2], "relu", dtype=dtype)
+    net.weights = [
+        (rng.normal(size=w.shape) / len(w) ** 0.5, -rng.random(b.shape) / 9) for w, b in net.weights
+    ]
+    for x in [*rng.normal(size=(4, 3)), np.zeros(3), np.array([1, np.nan, 0])]:
+        expected = x
+        for w, b in net.weights[:-1]:
+            expected = np.maximum(expected @ w + b, 0)
+        expected = expected @ net.weights[-1][0] + net.weights[-1][1]
+        with ad.use("numba"):
+            np.testing.assert_allclose(net(x), expected, atol=100 * np.finfo(dtype).eps)

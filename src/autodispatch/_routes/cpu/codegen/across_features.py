@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 
-from autodispatch._ir.expr import Expr, nodes
+from autodispatch._ir.expr import Apply, Constant, Expr, nodes
 from autodispatch._ir.program import (
     ROW,
     Accumulate,
@@ -12,11 +12,13 @@ from autodispatch._ir.program import (
     Map,
     Matrix,
     Product,
+    Program,
     Read,
     SumRows,
     Tile,
     View,
     Write,
+    walk,
 )
 from autodispatch._ir.sizes import ceil_div, round_up
 from autodispatch._routes.cpu.codegen.code import BIT, WORD, Index, Int, Pointer, Type, Value
@@ -138,7 +140,10 @@ class AcrossFeatures(Emitter):
             finish(Spot(row, feature, count), value)
 
         weights, group = self.origin(statement.matrix), self.layout.row_unit
-        groups = Groups(self.simd, statement.matrix, weights, group, self._each_row, deliver)
+        is_sparse = statement.source in _rectified(self.context.program)
+        groups = Groups(
+            self.simd, statement.matrix, weights, group, self._each_row, deliver, is_sparse
+        )
         if statement.transposed:
             groups.backward(self.lines(statement.source))
         else:
@@ -215,6 +220,21 @@ class AcrossFeatures(Emitter):
             TYPES[value.dtype](-0.0),
             lambda so_far, spot: self.simd.add(so_far, self.printer(spot)(value)),
         )
+
+
+@lru_cache(maxsize=1)
+def _rectified(program: Program) -> set[Expr]:
+    """The tiles that a relu writes."""
+    statements = (each for each, _ in walk(program.body))
+    passes = (each.epilogue if isinstance(each, Product) else each for each in statements)
+    return {
+        tile
+        for each in passes
+        if isinstance(each, Map)
+        for tile, formula in each.assignments.items()
+        if isinstance(formula, Apply) and formula.op == "maximum"
+        if isinstance(floor := formula.args[1], Constant) and floor.value == 0
+    }
 
 
 def _is_padded(variable: Tile | View) -> bool:

@@ -14,6 +14,7 @@ from autodispatch._routes.cpu.codegen.products import (
     in_parts,
     lane_counts,
     outer_tile,
+    sparse_row,
 )
 from autodispatch._routes.cpu.codegen.simd import Simd
 from autodispatch._routes.cpu.plan.tiling import (
@@ -21,6 +22,7 @@ from autodispatch._routes.cpu.plan.tiling import (
     even_part,
     group_tile_vectors,
     is_slender,
+    skips_zeros,
 )
 
 #: So many rows of W, cut to a tile's width, stay in the first-level cache for all the groups.
@@ -41,6 +43,8 @@ class Groups:
     group: int
     each_row: Callable[[int], AbstractContextManager[Index]]
     deliver: Callable[[Index, Index, int, Value], None]
+    #: Whether about half of the source is zeros.
+    is_sparse: bool = False
 
     @property
     def w(self) -> Strided:
@@ -92,6 +96,10 @@ class Groups:
     ) -> None:
         """initial + source[:, k : k + depth] W[k : k + depth, start : start + width]"""
         lanes, counts = self.simd.lanes, lane_counts(width, self.simd.lanes)
+        itemsize = self.simd.target.vectors.n_bytes // lanes
+        skips = (
+            self.group == 1 and self.is_sparse and skips_zeros(self.matrix, len(counts), itemsize)
+        )
         with self.each_row(self.group) as row:
             places = [
                 [(row + i, start + j * lanes, count) for j, count in enumerate(counts)]
@@ -99,7 +107,10 @@ class Groups:
             ]
             starts = [[initial(*place) for place in line] for line in places]
             a, b = source.at(row, k), self.w.at(k, start)
-            sums = outer_tile(self.simd, a, b, depth, starts, counts)
+            if skips:
+                sums = [sparse_row(self.simd, a.origin, b, self.matrix.n_in, starts[0], counts)]
+            else:
+                sums = outer_tile(self.simd, a, b, depth, starts, counts)
             for place, value in zip(chain(*places), chain(*sums), strict=True):
                 self.deliver(*place, value)
 

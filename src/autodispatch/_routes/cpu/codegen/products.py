@@ -1,13 +1,17 @@
-"""The two register-tiled micro-kernels behind every matrix product."""
+"""The register-tiled micro-kernels behind every matrix product."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from autodispatch._routes.cpu.abi import CACHE_LINE
-from autodispatch._routes.cpu.codegen.code import Code, Index, Pointer, Value
+from autodispatch._routes.cpu.codegen.code import BIT, Code, Index, Int, Pointer, Value
 from autodispatch._routes.cpu.codegen.simd import Simd
 from autodispatch._routes.cpu.plan.tiling import IN_FLIGHT
+
+#: Terms whose flags fill a word.
+_CHUNK = 64
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,33 @@ def outer_tile(
     while len(sums) > size:  # Pairwise: the oldest two partial sums become the newest.
         sums = [*sums[2 * size :], *map(simd.add, sums[:size], sums[size : 2 * size])]
     return [sums[i * n_vectors : (i + 1) * n_vectors] for i in range(n_rows)]
+
+
+def sparse_row(
+    simd: Simd, a: Pointer, b: Strided, depth: int, initial: list[Value], counts: Sequence[int]
+) -> list[Value]:
+    """As `outer_tile` for one padded row of A, reading no row of B that it multiplies by zero."""
+    code, builder, lanes = simd.code, simd.builder, simd.lanes
+
+    def add_chunk(start: Index, sums: list[Value], length: int = _CHUNK) -> list[Value]:
+        live = code.integer(0)
+        for at in range(0, length, lanes):
+            flags = builder.fcmp_unordered("!=", simd.load(a + start + at), simd.zero(a.element))
+            live |= simd.bits(builder.and_(flags, simd.first(length - at)), at)
+
+        def add_term(_: Index, values: list[Value]) -> list[Value]:
+            left = Int(code, values[0])
+            k = Int(code, builder.cttz(left.value, BIT(1))) + start
+            factor, row = simd.splat((a + k).load()), b.at(k).origin
+            vectors = (simd.load(row + j * lanes, count) for j, count in enumerate(counts))
+            totals = map(partial(simd.multiply_add, factor), vectors, values[1:])
+            return [(left & (left - 1)).value, *totals]
+
+        return code.fold(Int(code, builder.ctpop(live.value)), 1, [live.value, *sums], add_term)[1:]
+
+    rest = depth % _CHUNK
+    sums = code.fold(depth - rest, _CHUNK, initial, add_chunk)
+    return add_chunk(depth - rest, sums, rest) if rest else sums
 
 
 def dot_tile(

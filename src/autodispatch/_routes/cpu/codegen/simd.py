@@ -10,6 +10,7 @@ from autodispatch._routes.cpu.codegen.code import (
     WORD,
     Code,
     Index,
+    Int,
     Pointer,
     Type,
     Value,
@@ -79,6 +80,11 @@ class Simd:
             return mask
         bits = ir.IntType(self.lanes)
         return self.builder.icmp_unsigned("!=", self.builder.bitcast(mask, bits), bits(0))
+
+    def bits(self, mask: Value, first: int) -> Int:
+        """A word with the mask's lanes in its bits, from number `first` up."""
+        low = self.builder.zext(self.builder.bitcast(mask, ir.IntType(self.lanes)), WORD)
+        return Int(self.code, self.builder.shl(low, WORD(first)))
 
     def load(self, at: Pointer, count: int | None = None) -> Value:
         """`count` elements, then zeros. Memory beyond them is not touched."""

@@ -12,6 +12,8 @@ PANEL = 2
 GROUP = 4
 #: The shuffles that part n columns grow as n squared.
 MOST_COLUMNS = 4
+#: A W this large does not stay in the first-level cache.
+_SPARSE_FROM_BYTES = 32 << 10
 
 
 def even_part(n: int, most: int) -> int:
@@ -64,6 +66,14 @@ def gradient_tile(n_rows: int, n_vectors: int, n_registers: int) -> tuple[int, i
 def is_slender(matrix: Matrix, lanes: int) -> bool:
     """Whether W has so few columns that it pays to shuffle each into vectors of its own."""
     return matrix.n_out <= min(MOST_COLUMNS, lanes // 2) and matrix.n_in >= lanes
+
+
+def skips_zeros(matrix: Matrix, n_vectors: int, itemsize: int) -> bool:
+    """Whether one row's product waits on reading W, half of which a relu's zeros make needless.
+
+    A narrow tile has to split its sums instead, to keep enough of them in flight.
+    """
+    return n_vectors > IN_FLIGHT // 2 and matrix.size * itemsize >= _SPARSE_FROM_BYTES
 
 
 def wants_dots(n_out: int, lanes: int) -> bool:

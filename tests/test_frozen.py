@@ -168,6 +168,16 @@ def test_freezing_is_live_in_functions_and_objectives():
         assert not twin.vjp(X, Y)[1][np.tile(MIDDLE, 3)].any()
 
 
+def test_freezing_is_live_in_the_steps_of_functions_with_dropout():
+    net = ad.Chain(ad.Dense(3, 4), ad.Dropout(0.1), ad.Dense(4, 2), dtype="float64", seed=0)
+    # Many, because a part tells its functions of the change in no fixed order.
+    functions = [ad.function(x=3)(lambda x: net(x)) for _ in range(20)]
+    net.frozen, before = [0], net.params
+    for f in functions:
+        f.step(X, Y, ad.AdamW())
+    assert (net.params[:16] == before[:16]).all() and (net.params[16:] != before[16:]).all()
+
+
 def test_their_gradient_is_not_computed():
     def n_products(frozen):
         net = ad.mlp([3, 4, 5, 2])

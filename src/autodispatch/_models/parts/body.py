@@ -97,6 +97,8 @@ class Body:
     def refresh(self) -> None:
         """Catch up with what is frozen in its parts."""
         self.graph = self.graph.with_parts(part.footprint for part in self.parts)
+        if self.training is not None:
+            self.training.refresh()
 
     @staticmethod
     def traced(

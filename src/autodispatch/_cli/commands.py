@@ -1,33 +1,25 @@
 """The subcommands: their arguments, and what they call."""
 
 import os
-import warnings
 from importlib.util import find_spec
 from pathlib import Path
-from time import perf_counter
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 import autodispatch
-from autodispatch._calibrate import calibration, plots, suite, verification
-from autodispatch._calibrate.bench import Bench
-from autodispatch._calibrate.functions import AnyScenario
-from autodispatch._calibrate.progress import clock_bar
+from autodispatch._calibrate import calibration, plots, suite
 from autodispatch._cli import health, models, reports
 from autodispatch._cli.output import Report, plain_messages
-from autodispatch._dispatch import environment
+from autodispatch._cli.report import write as write_report
 from autodispatch._dispatch.cost.measurement import Scenario, parse_chain
 from autodispatch._dispatch.explanation import decide
 from autodispatch._dispatch.profile.document import Profile
-from autodispatch._dispatch.profile.installed import installed_profile, profile_path
-from autodispatch._errors import DispatchWarning
-from autodispatch._models.explain import posed, routes
+from autodispatch._dispatch.profile.installed import profile_path
+from autodispatch._models.explain import posed
 from autodispatch._models.inputs import checks
 from autodispatch._programs.catalogue import OPS
-from autodispatch._routes.cuda.doctor import diagnose
-from autodispatch._routes.cuda.runtime import device
 from autodispatch._storage import make_folder
 
 app = typer.Typer(
@@ -221,17 +213,9 @@ def verify(
 ) -> None:
     """Time every route on new problems, and score the choices. Exits 1 if a target is missed."""
     with plain_messages():
-        deadline, own = perf_counter() + checks.positive(budget, "--budget"), _own_cases(chains)
-        if given := profile and Profile.load(profile):
-            environment.adopt(given)
-        here = environment.start_gpu()
-        in_use = given or installed_profile(device.describe())
-        seen = set() if in_use is None else {each._case for each in in_use.measurements}
-        with clock_bar("Verifying", budget, None) as tick:
-            bench = Bench[AnyScenario](routes(), here.machine, in_place=False, tick=tick)
-            measured = verification.measure(bench, deadline, own, seen, seed)
-        outcomes = [verification.outcome(*each, here) for each in measured.items()]
-        reports.verify(outcomes, bench, in_use).deliver(as_json)
+        budget, own = checks.positive(budget, "--budget"), _own_cases(chains)
+        given = None if profile is None else Profile.load(profile)
+        health.verify(budget, own, seed, given).deliver(as_json)
 
 
 @app.command()
@@ -249,9 +233,19 @@ def compare(
 def doctor(as_json: Json = False) -> None:
     """Say what works here and how to mend the rest. Exits 1 if something present is broken."""
     with plain_messages():
-        warnings.simplefilter("ignore", DispatchWarning)  # The findings say it all.
-        kernels, on_gpu = health.check_kernels(), diagnose()
-        profile, profile_is_broken = health.check_profile()
-        gpu_is_broken = device.describe() is not None and not all(each.ok for each in on_gpu)
-        passed = kernels.ok and not profile_is_broken and not gpu_is_broken
-        reports.doctor([kernels, *on_gpu, profile], routes(), passed=passed).deliver(as_json)
+        health.doctor().deliver(as_json)
+
+
+@app.command()
+def report(
+    budget: Budget = 300,
+    output: Annotated[
+        Path, Option(metavar="F", callback=_expanded, help="The file to write.")
+    ] = Path("autodispatch-report.json"),
+    as_json: Json = False,
+) -> None:
+    """Try everything on this machine, and write one file, with nothing personal in it, to share."""
+    with plain_messages():
+        budget = checks.positive(budget, "--budget")
+        _check_writable(output, "--output")
+        write_report(output, budget).deliver(as_json)

@@ -1,16 +1,54 @@
-"""The checks of `doctor` that need no GPU."""
+"""The checks of `doctor` and `verify`, which `report` makes too."""
 
+import warnings
+from collections.abc import Sequence
 from importlib import import_module
+from time import perf_counter
 
 import numpy as np
 
-from autodispatch._dispatch.profile.installed import examine, profile_path
+from autodispatch._calibrate import verification
+from autodispatch._calibrate.bench import Bench
+from autodispatch._calibrate.functions import AnyScenario
+from autodispatch._calibrate.progress import clock_bar
+from autodispatch._cli import reports
+from autodispatch._cli.output import Report
+from autodispatch._dispatch import environment
+from autodispatch._dispatch.cost.measurement import Scenario
+from autodispatch._dispatch.profile.document import Profile
+from autodispatch._dispatch.profile.installed import examine, installed_profile, profile_path
 from autodispatch._dispatch.settings import use
+from autodispatch._errors import DispatchWarning
+from autodispatch._models.explain import routes
 from autodispatch._models.nn.chain import mlp
-from autodispatch._routes.cuda.doctor import Finding
+from autodispatch._routes.cuda.doctor import Finding, diagnose
 from autodispatch._routes.cuda.runtime import device
 
 _CALIBRATE = "autodispatch calibrate"
+
+
+def verify(budget: float, own: Sequence[Scenario], seed: int, given: Profile | None) -> Report:
+    deadline = perf_counter() + budget
+    if given is not None:
+        environment.adopt(given)
+    here = environment.start_gpu()
+    in_use = given or installed_profile(device.describe())
+    seen = set() if in_use is None else {each._case for each in in_use.measurements}
+    with clock_bar("Verifying", budget, None) as tick:
+        bench = Bench[AnyScenario](routes(), here.machine, in_place=False, tick=tick)
+        measured = verification.measure(bench, deadline, own, seen, seed)
+    outcomes = [verification.outcome(*each, here) for each in measured.items()]
+    return reports.verify(outcomes, bench, in_use)
+
+
+def doctor() -> Report:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DispatchWarning)  # The findings say it all.
+        kernels, on_gpu = check_kernels(), diagnose()
+        profile, profile_is_broken = check_profile()
+        gpu_is_broken = device.describe() is not None and not all(each.ok for each in on_gpu)
+        passed = kernels.ok and not profile_is_broken and not gpu_is_broken
+        return reports.doctor([kernels, *on_gpu, profile], routes(), passed=passed)
 
 
 def check_kernels() -> Finding:

@@ -151,7 +151,9 @@ def test_a_function_reads_back(tmp_path):
         np.testing.assert_allclose(ad.from_onnx(path)(**given), f(**given), atol=1e-5)
 
 
-def test_draws_are_refused(tmp_path):
+def test_draws_and_a_bare_parameter_are_refused(tmp_path):
+    with pytest.raises(TypeError, match="export a function that uses it"):
+        ad.Parameter(1.0).to_onnx(tmp_path / "p.onnx")
     with pytest.raises(ValueError, match="draws random numbers"):
         ad.function(x=2)(lambda x: x + ad.normal(2)).to_onnx(tmp_path / "f.onnx")
     assert not [*tmp_path.iterdir()]

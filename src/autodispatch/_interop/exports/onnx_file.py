@@ -43,7 +43,8 @@ def to_onnx(model: Model, path: FilePath) -> None:
 
     outputs, values = [], writer.write([result.node for result in graph.results])
     for name, y, result in zip(_output_names(body, names), values, graph.results, strict=True):
-        y, axes = writer.with_rows(y), (BATCH, *result.shape)
+        axes: tuple[int | str, ...] = BATCH, *result.shape
+        y = writer.with_rows(y)
         y = y if len(result.shape) == 1 else y.shaped(*result.shape)
         if isinstance(model, Ensemble):  # As its own calls have them.
             y, axes = y("Transpose", perm=[1, 0, 2]), (len(model), BATCH, result.shape[1])

@@ -36,7 +36,7 @@ def as_function(model: Model, call: str) -> Function:
         return function_of(body, ["x", "h", "c"], "LSTM")
     raise TypeError(
         f"{call} takes a chain, an ensemble, a cell or a function, not a {type(model).__name__}; "
-        f"export a function that uses it, or an ODE's dynamics"
+        f"export a function that uses it"
     )
 
 

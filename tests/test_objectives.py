@@ -201,3 +201,17 @@ def test_a_prepared_step_of_a_sum_is_one_native_call():
         entered = functions_entered(step, None)
     assert "Updater.update" in entered
     assert not [name for name in entered if name.startswith(("Compiled.", "Call.", "Means."))]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_a_fit_reads_what_its_callback_writes(route, dtype):
+    k, x, held_out = ad.Parameter(1.0), np.ones(4, dtype), np.full(6, 3, dtype)[::2]
+    f = ad.function(x=())(lambda x: (k * x) ** 2)
+
+    def double(epoch, loss):
+        x[:], held_out[:] = 2 * x, 2 * held_out
+
+    options = {"optimizer": ad.SGD(1e-12), "epochs": 3, "validation": f.mean(held_out)}
+    history = f.mean(x).fit(callback=double, **options)
+    assert history.loss.tolist() == [1, 4, 16]
+    assert history.validation_loss.tolist() == [9, 36, 144]

@@ -107,9 +107,9 @@ class Objective:
         """With any Dropout acting."""
         return Objective(self._terms.training or self._terms, self._data, self._coefficients)
 
-    def _for_fit(self, chosen: Selection, penalty: Penalty | None) -> Data:
-        arguments = chosen.source.convert(*self._arguments(chosen, penalty, n_calls=0))
-        return Data(chosen.source, arguments, self._terms.streams)
+    def _for_fit(self, chosen: Selection, penalty: Penalty | None, may_change: bool) -> Data:
+        source, given = chosen.source, self._arguments(chosen, penalty, n_calls=0)
+        return Data(source, source.convert(*given), chosen.streams, given if may_change else None)
 
     def fit(
         self,
@@ -133,12 +133,12 @@ class Objective:
         """
         if not isinstance(validation, Objective | None):
             raise TypeError(f"validation is {validation!r:.60}; pass an objective, as f.mean(x, y)")
-        training = self._in_training()
+        training, may_change = self._in_training(), callback is not None
         chosen = training._terms.select(wrt, "step")
-        data, validate = training._for_fit(chosen, penalty).check(), None
+        data, validate = training._for_fit(chosen, penalty, may_change).check(), None
         if validation is not None:
             judged = validation._terms.select(None, "value")
-            validate = validation._for_fit(judged, None).validator()
+            validate = validation._for_fit(judged, None, may_change).validator()
             if set(judged.parts).isdisjoint(chosen.trainee.parts):
                 warn(
                     f"validation uses none of the parts that are trained, "

@@ -35,11 +35,18 @@ _ROWS_PER_WINDOW = 1 << 18
 
 
 class Data(NamedTuple):
-    """A source's converted `arguments`, and the streams of its terms that draw."""
+    """A source's converted `arguments`, and the streams of its terms that draw.
+
+    If a callback may write to the caller's arrays, `given` has the arguments as they came.
+    """
 
     source: Source
     arguments: tuple[Any, ...]
     streams: Sequence[Stream]
+    given: tuple[Any, ...] | None = None
+
+    def current(self) -> tuple[Any, ...]:
+        return self.arguments if self.given is None else self.source.convert(*self.given)
 
     def posed(self) -> Posed:
         return self.source.pose(*map(describe, self.arguments, count()))
@@ -55,7 +62,7 @@ class Data(NamedTuple):
 
         def validate() -> Array:
             with untraced():
-                loss = self.source.value.call(*self.arguments)
+                loss = self.source.value.call(*self.current())
             return checks.host_floats(loss, checks.FLOAT64, "loss")
 
         return validate
@@ -93,10 +100,7 @@ class Epochs(Course):
         n_steps, is_shuffled = max(1, self.monitor.epochs * self.n_batches), self.seed is not None
         problem = posed.steps(updater.rule, self.batch_rows, is_shuffled, n_steps, extents)
         self.call = call_for(problem, posed.place)
-        given = {
-            name: self.data.arguments[each.position] if isinstance(each, Argument) else each
-            for name, each in posed.operands.items()
-        }
+        given = self.operands(self.data.arguments)
         self.parts = {name: each for name, each in given.items() if isinstance(each, Holder)}
         self.counts = [name for name, each in given.items() if type(each) is float]
         if self.first_step is None:
@@ -104,8 +108,7 @@ class Epochs(Course):
 
         def job(route: Route, place: Place) -> None:
             self.route, self.place = route, place
-            rest = (name for name in given if name not in (*self.parts, *self.counts))
-            self.arrays = {name: places.move(given[name], place) for name in rest}
+            self.arrays = self.placed(given)
             self.arrays["gradient"] = places.buffer(posed.gradient_shape, trainee.dtype, place)
             if is_shuffled:
                 self.arrays["order"] = places.buffer(
@@ -119,8 +122,21 @@ class Epochs(Course):
         for resident in (*trainee.snapshot(), updater.state_for(trainee).resident):
             resident.on(None)
 
+    def operands(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
+        return {
+            name: arguments[each.position] if isinstance(each, Argument) else each
+            for name, each in self.posed.operands.items()
+        }
+
+    def placed(self, operands: dict[str, Any]) -> dict[str, Array]:
+        """Those that no step changes, where the fit runs."""
+        rest = (name for name in operands if name not in (*self.parts, *self.counts))
+        return {name: places.move(operands[name], self.place) for name in rest}
+
     def advance(self, updater: Updater) -> Array:
         monitor = self.monitor
+        if self.data.given is not None and monitor.epoch:
+            self.arrays |= self.placed(self.operands(self.data.current()))
         n_epochs = min(self.window, monitor.epochs_ahead)
         if not self.position:
             self.losses.fill(0)
@@ -182,7 +198,6 @@ class Epochs(Course):
                 "use Adam, leave out any Dropout, or draw beforehand and pass them as an argument"
             )
         trials = {id(part): part.copy() for part in self.trainee.parts}
-        arguments = [trials.get(id(each), each) for each in self.data.arguments]
         route = None
 
         def objective(vector: Array) -> tuple[float, Array]:
@@ -191,6 +206,7 @@ class Epochs(Course):
                 trials.values(), self.trainee.with_params(vector), strict=True
             ):
                 trial.resident = resident
+            arguments = [trials.get(id(each), each) for each in self.data.current()]
             with untraced(route), trace() as calls:
                 loss, gradient = self.data.source.gradient.call(*arguments)
             route = calls[0].route

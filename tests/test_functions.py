@@ -309,3 +309,17 @@ def test_short_lived_functions_leave_nothing_behind():
     before, last = sys.getallocatedblocks(), live(range(1000, 11_000))
     gc.collect()
     assert sys.getallocatedblocks() - before < 1000 and last() is None  # Not a block in ten.
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda f: pickle.loads(pickle.dumps(f))]
+)
+def test_a_copy_has_the_users_attributes_and_nothing_of_the_original(clone):
+    k = ad.Parameter(2.0)
+    f = ad.function(x=())(lambda x: k * x)
+    f.units, f._version = "m", 3
+    assert f.mean(1.0).value() == 2
+    twin = clone(f)
+    k.value = 5
+    assert (twin.units, twin._version) == ("m", 3) and not hasattr(twin, "__wrapped__")
+    assert twin(1.0) == twin.mean(1.0).value() == twin.params[0] == 2

@@ -31,6 +31,12 @@ from autodispatch._models.train.penalty import Penalty
 from autodispatch._routes.places import Array
 
 _OPS = ("forward", "loss", "grad", "vjp", "jacobian", "hessian", "step", "update", "blend")
+#: What a function sets on itself. A copy or a pickle holds any other attribute, but not the code.
+_DERIVED = frozenset(
+    {"_body", "_calls", "_dropping", "_forward", "_gives_flags", "_is_plain", "_leading", "_parts"}
+    | {"_plain", "_stream", "_terms", "_trainee", "__annotations__", "__type_params__"}
+    | {"__annotate__", "__wrapped__"}
+)
 
 
 def function(
@@ -88,7 +94,10 @@ class Function(Bodied, SingleLearner):
         self._adopt(self._body, self._calls.arguments.names, self.__name__)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return function_of, (self._body, self._calls.arguments.names, self.__name__)
+        return function_of, (self._body, names_of(self), self.__name__), self._attributes()
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if name not in _DERIVED}
 
     def __repr__(self) -> str:
         ports = zip(self._calls.arguments.names, self._body.graph.arguments, strict=True)
@@ -213,7 +222,9 @@ class Function(Bodied, SingleLearner):
 
     def copy(self) -> "Function":
         """The same function of copies of its parts. Its draws go on from where these are."""
-        return self._with([part.copy() for part in self._body.owners])  # type: ignore[attr-defined]
+        twin = self._with([part.copy() for part in self._body.owners])  # type: ignore[attr-defined]
+        vars(twin).update(self._attributes())
+        return twin
 
     __copy__ = copy
 

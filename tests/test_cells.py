@@ -129,3 +129,11 @@ def test_a_cell_is_saved_alone_and_in_a_function(kind, tmp_path):
     assert np.array_equal(alone.params, cell.params)
     assert both["function"].parts == [both["cell"]]
     assert np.array_equal(both["function"](SERIES, H), function(SERIES, H))
+
+
+@pytest.mark.parametrize("kind", [ad.GRU, ad.LSTM])
+def test_explain_prices_a_cells_call(kind):
+    small, large = (ad.explain(kind(3, width), 1000).predicted["numpy"] for width in (4, 256))
+    assert 0 < small < large
+    with pytest.raises(ValueError, match="explain a function that uses it"):
+        ad.explain(kind(3, 4), 1000, "grad")

@@ -124,3 +124,10 @@ def test_through_a_kink_it_is_zero_with_one_warning(activation):
 def test_it_needs_one_result_of_floats():
     with pytest.raises(TypeError, match="hessian needs a function with one result"):
         ad.function(x=2)(lambda x: (x, x)).hessian([1, 2])
+
+
+def test_explain_prices_it_above_the_jacobian():
+    net = ad.mlp([6, 32, 4], "tanh", seed=0)
+    for model in (net, ad.Ensemble([net, net.copy()]), ad.function(x=6)(lambda x: net(x) ** 2)):
+        first, second = (ad.explain(model, 1000, op).predicted for op in ("jacobian", "hessian"))
+        assert second["numpy"] > first["numpy"]

@@ -25,6 +25,7 @@ from autodispatch._dispatch.profile.installed import profile_path
 from autodispatch._errors import DispatchWarning
 from autodispatch._ir.counts import layers_of
 from autodispatch._models.explain import routes, weighted
+from autodispatch._models.function.cells import Cell, graph_of
 from autodispatch._models.function.function import Function
 from autodispatch._models.inputs import checks
 from autodispatch._models.parts.body import body_of
@@ -89,9 +90,10 @@ def _structures_in(chain: object) -> list[Structure]:
         return [parse_chain(chain)]
     model = weighted(chain, "chains")
     found = [part.structure for part in trainee_of(model).parts if isinstance(part, Net)]
-    if isinstance(model, Function):
+    if isinstance(model, Function | Cell):
+        graph = graph_of(model) if isinstance(model, Cell) else body_of(model).graph
         known = {(layer.n_in, layer.n_out) for each in found for layer in each.dense}
-        layers = layers_of(Forward(body_of(model).graph).program)
+        layers = layers_of(Forward(graph).program)
         others = (sizes for sizes in dict.fromkeys(layers) if sizes not in known)
         found += [Structure.mlp(sizes, "identity", model.dtype.name) for sizes in others]
     return found

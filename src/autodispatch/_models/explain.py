@@ -7,13 +7,14 @@ from autodispatch._dispatch.decision import Decision
 from autodispatch._dispatch.explanation import decide, working_routes
 from autodispatch._dispatch.profile.document import Profile
 from autodispatch._ir.problem import Problem
+from autodispatch._models.function.cells import Cell, graph_of
 from autodispatch._models.function.function import Function
 from autodispatch._models.inputs import checks
 from autodispatch._models.nn.network import Network
 from autodispatch._models.parts.body import body_of
 from autodispatch._models.parts.model import Model, trainee_of
 from autodispatch._models.parts.net import net_of
-from autodispatch._programs.catalogue import OPS, function_task, standard_problem
+from autodispatch._programs.catalogue import PRICED_OPS, function_task, standard_problem
 from autodispatch._routes.protocol import Device
 
 
@@ -25,9 +26,9 @@ def routes() -> list[str]:
 def weighted(model: Any, taker: str) -> Model:
     """The model itself, or a NeuralODE's chain or function."""
     found = model.net if hasattr(type(model), "_problem") else model
-    if not isinstance(found, Network | Function):
+    if not isinstance(found, Network | Function | Cell):
         raise TypeError(
-            f"{taker} takes a Chain, an Ensemble, a Function or a NeuralODE, not {model!r}"
+            f"{taker} takes a Chain, an Ensemble, a Function, a cell or a NeuralODE, not {model!r}"
         )
     return found
 
@@ -59,11 +60,15 @@ def explain(
 def posed(model: Any, batch: int, op: str) -> tuple[str, Problem]:
     """The call in words, and as a problem to price."""
     network = weighted(model, "explain")
-    rows, op = checks.whole(batch, "batch", 0), checks.one_of(op, "op", OPS)
+    rows, op = checks.whole(batch, "batch", 0), checks.one_of(op, "op", PRICED_OPS)
     if isinstance(model, Function):
         body = body_of(model)
         graph = body.training.graph if op == "step" and body.training else body.graph
         problem = Problem(function_task(op, graph), rows)
+    elif isinstance(model, Cell):
+        if op != "forward":
+            raise ValueError(f"a cell has no op {op!r}; explain a function that uses it")
+        problem = Problem(function_task(op, graph_of(model)), rows)
     elif model is network:
         problem = standard_problem(op, net_of(model).structure, rows, trainee_of(model).n_slots)
     elif op in ("forward", "ode"):

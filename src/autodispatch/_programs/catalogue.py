@@ -1,5 +1,6 @@
 """The problem that an operation's public name stands for, when nothing more is said."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 from autodispatch._graph.cotangents import reached_parts
@@ -8,6 +9,7 @@ from autodispatch._graph.node import REAL
 from autodispatch._ir.problem import Problem, Task
 from autodispatch._programs.chains import chain_graph
 from autodispatch._programs.criterion import Criterion, Gradient, Term
+from autodispatch._programs.hessian import Hessian
 from autodispatch._programs.losses import LOSSES, supervised
 from autodispatch._programs.structure import Structure
 from autodispatch._programs.tasks import Forward, Jacobian, Vjp
@@ -15,6 +17,14 @@ from autodispatch._programs.training import Step
 
 #: Profiles know an operation by its place here.
 OPS = "forward", "grad", "vjp", "jacobian", "step", "ode"
+#: A Hessian can be asked about too. It is never measured, and takes a Jacobian's corrections.
+PRICED_OPS = *OPS, "hessian"
+_OF_A_GRAPH: dict[str, Callable[[Graph], Task]] = {
+    "forward": Forward,
+    "vjp": Vjp,
+    "jacobian": Jacobian,
+    "hessian": Hessian,
+}
 
 
 def squared_error(structure: Structure, train: bool = False) -> Criterion:
@@ -28,9 +38,7 @@ def _standard_task(op: str, structure: Structure) -> Task:
     if op in ("grad", "step"):
         return (Gradient if op == "grad" else Step)(squared_error(structure, op == "step"))
     if op != "ode":
-        return (Forward if op == "forward" else Vjp if op == "vjp" else Jacobian)(
-            chain_graph(structure)
-        )
+        return _OF_A_GRAPH[op](chain_graph(structure))
     if structure.n_in < structure.n_out:
         raise ValueError(
             f"op 'ode' needs a chain whose input holds its output, but {structure} has "
@@ -46,8 +54,8 @@ def standard_problem(
     op: str, structure: Structure, rows: int, members: int = 1, steps: int = 1
 ) -> Problem:
     """`op` with its defaults: the mean squared error, Adam, Tsit5."""
-    if op not in OPS:
-        raise ValueError(f"unknown op {op!r}; choose from {', '.join(OPS)}")
+    if op not in PRICED_OPS:
+        raise ValueError(f"unknown op {op!r}; choose from {', '.join(PRICED_OPS)}")
     return Problem(_standard_task(op, structure), rows, members, steps)
 
 
@@ -65,8 +73,8 @@ def function_task(op: str, graph: Graph) -> Task:
     if op == "vjp":
         return Vjp(graph, floats)
     if not floats:
-        raise ValueError("op 'jacobian' needs a function with an argument of floats; give it one")
-    return Jacobian(graph, floats[0])
+        raise ValueError(f"op {op!r} needs a function with an argument of floats; give it one")
+    return (Jacobian if op == "jacobian" else Hessian)(graph, floats[0])
 
 
 def _function_criterion(graph: Graph) -> Criterion:

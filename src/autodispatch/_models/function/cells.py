@@ -118,6 +118,10 @@ class Cell(Model):
         self._adopt(part)
 
 
+def graph_of(cell: Cell) -> Graph:
+    return cell._graph(cell.dtype)
+
+
 class GRU(Cell):
     """`torch.nn.GRUCell`. The columns of its weights are the gates r, z and n."""
 

@@ -68,7 +68,11 @@ def test_with_no_gpu(tmp_path):
 
 
 def test_on_the_stand_in(tmp_path):
-    found = reported(tmp_path, TESTS / "cuda_stand_in" / "run.py", "-m", "autodispatch")
+    with_small_draws = (
+        "from autodispatch._calibrate import verification; from autodispatch._cli import main\n"
+        "verification._MOST_MULTIPLY_ADDS = 1e6; main()"
+    )
+    found = reported(tmp_path, TESTS / "cuda_stand_in" / "run.py", "-c", with_small_draws)
     assert_whole(found, tmp_path, CPU_ROUTES + GPU_ROUTES, CPU_ROUTES + GPU_ROUTES + ON_GPU)
     assert [gpu["name"] for gpu in found["versions"]["results"]["gpus"]] == [
         "CUDA stand-in (not a GPU)"

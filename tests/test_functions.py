@@ -323,3 +323,16 @@ def test_a_copy_has_the_users_attributes_and_nothing_of_the_original(clone):
     k.value = 5
     assert (twin.units, twin._version) == ("m", 3) and not hasattr(twin, "__wrapped__")
     assert twin(1.0) == twin.mean(1.0).value() == twin.params[0] == 2
+
+
+@pytest.mark.parametrize("optimizer", [ad.AdamW, ad.BFGS])
+def test_a_fit_leaves_a_part_that_the_gradient_does_not_reach(optimizer):
+    student, *teachers = (ad.mlp([3, 4, 3], "tanh", dtype="float64", seed=i) for i in range(3))
+    teacher, penalty = ad.Ensemble(teachers), ad.Penalty(l2=0.1)
+    f = ad.function(x=3)(lambda x: ad.stop_gradient(teacher(x).mean(0)) + student(x))
+    alone, before = student.copy(), teacher.params
+    ours = f.fit(X, X, optimizer=optimizer(), epochs=1, penalty=penalty)
+    theirs = alone.fit(X, X - teacher(X).mean(0), optimizer=optimizer(), epochs=1, penalty=penalty)
+    assert (teacher.params == before).all()
+    close(ours.loss, theirs.loss)
+    close(student.params, alone.params)

@@ -336,3 +336,16 @@ def test_a_fit_leaves_a_part_that_the_gradient_does_not_reach(optimizer):
     assert (teacher.params == before).all()
     close(ours.loss, theirs.loss)
     close(student.params, alone.params)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda f: pickle.loads(pickle.dumps(f))])
+@pytest.mark.parametrize("first", [0, 1, 2])
+def test_parts_that_hold_a_function_of_themselves_are_copied(clone, first):
+    net, cell, optimizer = ad.mlp([3, 3], seed=0), ad.GRU(3, 3, seed=0), ad.Adam()
+    net.f = cell.f = f = ad.function(x=3)(lambda x: cell(net(x), x))
+    f.step(X, X, optimizer)
+    _, twin, own = clone(([net, cell, f][first], f, optimizer))
+    f.step(X, X, optimizer)
+    twin.step(X, X, own)
+    for part in twin.parts:
+        assert part.f.parts == twin.parts != f.parts and (part.f.params == f.params).all()

@@ -106,16 +106,20 @@ class Cell(Model):
             raise ValueError(f"cannot blend {source!r} into {self!r}; they must be alike")
         blend(self._trainee, source._trainee, tau)
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Other attributes come last, since one may be a function of this cell."""
         rest = {name: each for name, each in vars(self).items() if name not in _DERIVED}
-        return np.array(self.params), self._part.token, rest
+        return cell_of, (type(self), self._sizes, np.array(self.params), self._part.token), rest
 
-    def __setstate__(self, state: tuple[Array, Token, dict[str, Any]]) -> None:
-        params, token, rest = state
-        vars(self).update(rest)
-        part = self._part_of(params)
-        part.claim(token)
-        self._adopt(part)
+
+def cell_of(kind: type[Cell], sizes: tuple[int, int], params: Array, token: Token) -> Cell:
+    """Pickles name this function."""
+    cell = object.__new__(kind)
+    cell._sizes = sizes
+    part = cell._part_of(params)
+    part.claim(token)
+    cell._adopt(part)
+    return cell
 
 
 def graph_of(cell: Cell) -> Graph:

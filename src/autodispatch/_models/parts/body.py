@@ -127,14 +127,10 @@ class Body:
         training = self.training and self.training.forked(owners)
         return Body(self.graph, parts, stream, self.returns_tuple, training)
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return listing_of(self.graph), self.owners, self.stream, self.returns_tuple, self.training
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        listing, owners, *rest = state
-        Body.__init__(
-            self, graph_of(listing), [trainee_of(each).parts[0] for each in owners], *rest
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Made whole in one call, since a part may hold a function of itself as an attribute."""
+        rest = self.stream, self.returns_tuple, self.training
+        return body_from, (listing_of(self.graph), self.owners, *rest)
 
     def call(self, compiled: Compiled, rows: Any, option: Any, *arguments: Any) -> Any:
         """With its parts, and any operands for draws. Within another body, that one draws."""
@@ -143,6 +139,11 @@ class Body:
         streams = [] if current_settings().defining else [self.stream]
         draws = self.stream.take(len(streams))
         return drawing(streams, compiled.call, rows, option, *self.parts, *draws, *arguments)
+
+
+def body_from(listing: Any, owners: Sequence[Model], *rest: Any) -> Body:
+    """Pickles name this function."""
+    return Body(graph_of(listing), [trainee_of(each).parts[0] for each in owners], *rest)
 
 
 class Bodied(Model):

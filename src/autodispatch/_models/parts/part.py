@@ -43,10 +43,10 @@ class Writer:
 
 
 class Watcher(Protocol):
-    """It keeps something that follows from a part's footprint."""
+    """It keeps something that follows from a part's footprint or token."""
 
     def _refresh(self) -> None:
-        """Other layers are now frozen."""
+        """Other layers are now frozen, or the part has another token."""
 
 
 class Token:
@@ -90,6 +90,8 @@ class Part(Holder):
 
     def claim(self, token: Token) -> None:
         self.token, token.claimed = token, True
+        for watcher in [*self.watchers]:
+            watcher._refresh()
 
     def __repr__(self) -> str:
         return repr(self.owner())

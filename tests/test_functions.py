@@ -349,3 +349,10 @@ def test_parts_that_hold_a_function_of_themselves_are_copied(clone, first):
     twin.step(X, X, own)
     for part in twin.parts:
         assert part.f.parts == twin.parts != f.parts and (part.f.params == f.params).all()
+
+
+def test_a_part_that_only_the_loss_reaches_has_a_gradient():
+    k, net = ad.Parameter(2.0), ad.mlp([3, 3], dtype="float64", seed=0)
+    f = ad.function(x=3)(lambda x: ad.stop_gradient(k) * net(x))
+    _, gradient = f.value_and_grad(X, X, loss=lambda output, y: np.sum(output - y) + k**3)
+    close(gradient[0], 12.0)

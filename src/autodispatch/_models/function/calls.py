@@ -8,7 +8,6 @@ import numpy as np
 
 from autodispatch._dispatch.compiled import Binding, Compiled, New
 from autodispatch._graph import layout
-from autodispatch._graph.cotangents import reached_parts
 from autodispatch._graph.graph import Graph, Shape
 from autodispatch._graph.node import cast
 from autodispatch._graph.rewriting import inline
@@ -60,13 +59,7 @@ class FunctionCalls:
                 "loss, value_and_grad, step and fit need a function from one vector to one vector; "
                 "for any other, write the loss as a function, and use its mean(...)"
             )
-        # Weight decay or a penalty would otherwise wear away a part behind a `stop_gradient`.
-        reached = reached_parts(graph)
-        parts = (
-            part if number in reached else part._replace(frozen=((0, part.n_params),))
-            for number, part in enumerate(graph.parts)
-        )
-        return Supervised(graph.with_parts(parts))
+        return Supervised(graph)
 
     @cached_property
     def in_training(self) -> Supervised:

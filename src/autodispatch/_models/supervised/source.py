@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autodispatch._dispatch.compiled import Argument
+from autodispatch._graph.cotangents import reached_parts
 from autodispatch._graph.graph import Footprint, Graph, Port, Result, Shape
 from autodispatch._graph.node import REAL, gated, placeholder
 from autodispatch._graph.rewriting import inline
@@ -48,6 +49,16 @@ def _with_own_loss(model: Graph, loss: OwnLoss, is_weighted: bool) -> Graph:
     parts |= dict(enumerate(model.parts))
     in_order = tuple(parts[number] for number in range(len(parts)))
     return Graph(tuple(ports), in_order, (Result(value, ()),), model.dtype)
+
+
+@lru_cache(maxsize=256)
+def _sparing_the_unreached(loss: Graph) -> tuple[Footprint, ...]:
+    """Its parts. Weight decay or a penalty would wear away one behind a `stop_gradient`."""
+    reached = reached_parts(loss)
+    return tuple(
+        part if number in reached else part._replace(frozen=((0, part.n_params),))
+        for number, part in enumerate(loss.parts)
+    )
 
 
 class Supervised(Source):
@@ -203,7 +214,8 @@ class Supervised(Source):
             graph = supervised(model, LOSSES[loss], layout.labels, weight_width)
             n_summed = 1 if LOSSES[loss].categorical else self.n_out
         term, wrt = Term(graph, tuple(range(len(graph.parts))), n_summed), range(len(model.parts))
-        return Criterion((term,), graph.parts, tuple(wrt), penalised(penalty))
+        parts = _sparing_the_unreached(graph) if len(wrt) > 1 else graph.parts
+        return Criterion((term,), parts, tuple(wrt), penalised(penalty))
 
     def refuse_bad_data(self, arguments: tuple[Any, ...], what: str = "") -> None:
         _, x, y, weight, loss, *_ = arguments

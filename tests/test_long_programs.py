@@ -52,7 +52,7 @@ def test_a_product_more_costs_a_cpu_kernel_a_few_instructions(form):
 def test_a_product_more_costs_a_cuda_kernel_a_few_lines():
     def source(n_hidden):
         grid = grid_for(gradient_problem(n_hidden), Gpu(80, 99 << 10), 1 << 27)
-        return module_source(grid.program, grid.body)
+        return module_source(grid)
 
     shallow, deep = source(8), source(16)
     assert shallow.count("thread_block.") == deep.count("thread_block.") < 50

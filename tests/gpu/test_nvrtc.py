@@ -14,7 +14,7 @@ from autodispatch._programs.structure import Structure
 from autodispatch._programs.tasks import Forward
 from autodispatch._programs.training import Step
 from autodispatch._routes.cuda.codegen import source
-from autodispatch._routes.cuda.plan.geometry import arrange_finish, grid_for
+from autodispatch._routes.cuda.plan.geometry import grid_for, resident_blocks
 from autodispatch._routes.cuda.runtime.stepwise import script_for
 from autodispatch._routes.machine import Gpu
 
@@ -31,12 +31,17 @@ FAMILIES = {
     "step": Problem(
         Step(squared_error(Structure.mlp([64, 128, 2], "relu", "float32")), shuffled=True), MANY
     ),
+    "wide_step": Problem(
+        Step(squared_error(Structure.mlp([784, 256, 256, 10], "relu", "float32"))), 2048
+    ),
     "solve": Problem(Solve(HEAT, "euler"), 1),
     "reverse": Problem(Differentiate(CYCLE, "euler"), MANY),
     "shuffle": Problem(Shuffle(), MANY),
 }
 #: A few values saved round a loop cost little. Spilled sums would be hundreds of bytes.
 SPILL_BYTES = 64
+#: Of a multiprocessor, on all of these architectures.
+REGISTERS = 1 << 16
 
 
 @pytest.mark.parametrize(
@@ -52,13 +57,14 @@ SPILL_BYTES = 64
 )
 def test_fused_kernels(problem, architecture):
     limit = ARCHITECTURES[architecture] << 10
-    grid = grid_for(problem, Gpu(80, limit), 1 << 27)
-    dynamic = {
-        source.BODY: grid.body.shared_bytes,
-        source.FINISH: arrange_finish(grid.program).shared_bytes,
-    }
-    kernels = nvrtc.resources(source.module_source(grid.program, grid.body), architecture)
-    assert source.BODY in kernels
+    gpu = Gpu(80, limit)
+    grid = grid_for(problem, gpu, 1 << 27)
+    finishes = map(source.finish_name, range(len(grid.finish.stages)))
+    dynamic = dict.fromkeys(finishes, grid.finish.arrangement.shared_bytes)
+    dynamic[source.BODY] = grid.body.shared_bytes
+    kernels = nvrtc.resources(source.module_source(grid), architecture)
+    resident_threads = resident_blocks(grid.body, gpu) * grid.body.thread_block.threads
+    assert resident_threads * kernels[source.BODY].registers <= REGISTERS
     for name, used in kernels.items():
         assert used.shared_bytes + dynamic.get(name, 0) <= limit
         assert used.spill_store_bytes <= SPILL_BYTES and used.stack_bytes <= SPILL_BYTES, name
@@ -66,7 +72,7 @@ def test_fused_kernels(problem, architecture):
 
 def test_a_kernel_with_routines_and_spilled_tiles():
     grid = grid_for(gradient_problem(8), Gpu(40, ARCHITECTURES["sm_75"] << 10), 1 << 27)
-    used = nvrtc.resources(source.module_source(grid.program, grid.body), "sm_75")[source.BODY]
+    used = nvrtc.resources(source.module_source(grid), "sm_75")[source.BODY]
     # Its stack holds the registers that are saved round calls.
     assert grid.body.spilled_bytes and used.stack_bytes <= 8 * SPILL_BYTES
 

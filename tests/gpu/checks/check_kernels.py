@@ -28,7 +28,7 @@ def filling(rows_per_block):
     return rows_per_block * device.describe().gpu.n_multiprocessors // 2 + rows_per_block // 3
 
 
-@pytest.mark.parametrize("rows_per_block", [4, 32, 128])
+@pytest.mark.parametrize("rows_per_block", [4, 8, 16, 32, 128])
 def test_a_training_step_on_each_size_of_block(fused, monkeypatch, rows_per_block):
     """The widths reach each product, several panels each way, and a finish of many warps."""
     # Let one block take all the shared memory, to reach the sizes that the largest GPUs use.
@@ -51,6 +51,27 @@ def test_a_training_step_on_each_size_of_block(fused, monkeypatch, rows_per_bloc
     for _ in range(3):
         twin.params = reference.update(twin.params, twin.value_and_grad(x, labels, **options)[1])
     assert_close(net.params, twin.params, "float32")
+
+
+@pytest.fixture
+def spread(fused, monkeypatch):
+    """Chains small enough for the sanitizers are given the kernels of large ones."""
+    monkeypatch.setattr(geometry, "_FEATURES_WORTH_SPREADING", 1)
+
+
+def test_a_finish_spread_over_the_grid(spread):
+    """A penalty, clipping and the rule each wait for sums over all blocks, as does a refusal."""
+    net = randomised(ad.mlp([7, 150, 11], "tanh", dtype="float64", seed=0))
+    x, y, penalty = normal(9, 7), normal(9, 11, seed=2), ad.Penalty(l2=0.01)
+    optimizer = ad.Adam(0.01, clip_norm=0.1)
+    twin, reference = oracle.Net(net), oracle.Optimizer(optimizer)
+    for _ in range(3):
+        loss, gradient = twin.value_and_grad(x, y, penalty=penalty)
+        assert_close(net.step(x, y, optimizer, penalty=penalty), loss, "float64")
+        twin.params = reference.update(twin.params, gradient)
+        with pytest.raises(ad.DivergenceError):
+            net.step(x, y.astype(float) * 1e300, optimizer, penalty=penalty)
+        assert_close(net.params, twin.params, "float64", slack=100)
 
 
 def test_a_jacobian_on_blocks_that_stride_over_many_tiles(fused):
@@ -94,5 +115,7 @@ def test_every_formula_is_evaluated_before_any_target_changes(gpu_route):
 def test_routines_on_tiles_that_are_spilled(fused, monkeypatch, rows):
     monkeypatch.setattr(geometry, "_shared_budget", lambda rows, gpu: 512 * rows)
     grid = geometry.grid_for(gradient_problem(6, 6, rows=rows), device.describe().gpu, 1 << 30)
-    assert grid.body.spilled_bytes and "noinline" in module_source(grid.program, grid.body)
+    assert grid.body.spilled_bytes and "noinline" in module_source(
+        grid.program, grid.body, grid.finish
+    )
     assert_right_gradient([2, *[6] * 6, 1], rows, "float32")

@@ -1,7 +1,8 @@
-"""A program as a CUDA module of up to three kernels, which all take the same arguments.
+"""A program as a CUDA module of a few kernels, which all take the same arguments.
 
 `fused_body` runs the body, and leaves each block's partial gradient and totals in scratch memory.
-`fused_sum` adds up the partial gradients, and `fused_finish` runs the finish.
+`fused_sum` adds up the partial gradients, and `fused_finish_0` and so on run the stages of the
+finish.
 
 The operands' addresses are arguments, unless the program repeats. Then they are in a `frame` in
 device memory, followed by the first iteration and each member's current one. A graph of these
@@ -10,23 +11,30 @@ kernels therefore serves every iteration of every call.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 
-from autodispatch._ir.program import ForRows, Operand, Program, Statement
+from autodispatch._ir.program import ForRows, Operand, Program, Statement, Tile
 from autodispatch._ir.sizes import ceil_div
 from autodispatch._routes.c_syntax import Code
-from autodispatch._routes.cuda.codegen.expressions import C_TYPES, PRELUDE
+from autodispatch._routes.cuda.codegen.expressions import C_TYPES, PRELUDE, literal
 from autodispatch._routes.cuda.codegen.routines import define_routines
-from autodispatch._routes.cuda.codegen.statements import Call, Printer, array_name, element_type
-from autodispatch._routes.cuda.plan.geometry import WARP, Arrangement, arrange_finish
+from autodispatch._routes.cuda.codegen.statements import (
+    IDENTITIES,
+    Call,
+    Printer,
+    array_name,
+    element_type,
+)
+from autodispatch._routes.cuda.plan.geometry import WARP, Arrangement, Finish, Grid
+from autodispatch._routes.cuda.plan.stages import BLOCK
 
-BODY, SUM, FINISH = "fused_body", "fused_sum", "fused_finish"
+BODY, SUM = "fused_body", "fused_sum"
 SUM_THREADS = 256
 _LAUNCH = """\
 // The body covers rows `begin` to `end` alone. If it `resumes`, it adds to the sums in scratch.
 struct Launch {{
-  long long batch, n_blocks, begin, end, resumes;
+  long long batch, n_blocks, finish_blocks, begin, end, resumes;
   Shape shapes[{n_operands}];
 }};
 """
@@ -37,14 +45,23 @@ def _library() -> str:
     return files(__package__).joinpath("thread_block.cuh").read_text("utf-8")
 
 
-def module_source(program: Program, body: Arrangement) -> str:
+def finish_name(stage: int) -> str:
+    return f"fused_finish_{stage}"
+
+
+def module_source(grid: Grid) -> str:
+    return _module_source(grid.program, grid.body, grid.finish)
+
+
+@lru_cache(maxsize=256)
+def _module_source(program: Program, body: Arrangement, finish: Finish) -> str:
     code = Code()
     if program.body:
         _body(code, program, body)
     if program.gradient is not None:
         _sum(code, program, program.gradient)
-    if program.finish or program.repeats:
-        _finish(code, program, arrange_finish(program))
+    for number in range(len(finish.stages)):
+        _finish(code, program, finish, number)
     launch = _LAUNCH.format(n_operands=len(program.operands))
     return "\n".join([PRELUDE, _library(), launch, str(code)])
 
@@ -58,7 +75,7 @@ def _kernel(code: Code, program: Program, name: str, bounds: str, member: str) -
     for parameter in ["long long* frame"] if program.repeats else pointers:
         code.line(f"    {parameter},")
     code.line(f"    {C_TYPES[program.dtype]}* partials, double* totals, unsigned char* spills,")
-    with code.braces("    const Launch launch)"):
+    with code.braces("    long long* carried, const Launch launch)"):
         code.line(f"const long long member = {member}, batch = launch.batch;")
         if program.repeats:
             code.line(f"long long& next_iteration = frame[{len(operands) + 1} + member];")
@@ -99,8 +116,8 @@ def _start_block(
 def _body(code: Code, program: Program, arrangement: Arrangement) -> None:
     rows, threads = arrangement.thread_block.rows, arrangement.thread_block.threads
     calls = define_routines(code, program, arrangement)
-    # Asking for two resident blocks holds a thread to 128 registers.
-    with _kernel(code, program, BODY, f"{threads}, 2", "blockIdx.x / unsigned(launch.n_blocks)"):
+    bounds = f"{threads}, {arrangement.thread_block.most_resident}"
+    with _kernel(code, program, BODY, bounds, "blockIdx.x / unsigned(launch.n_blocks)"):
         printer = _start_block(code, program, arrangement, calls)
         code.line("const long long block = blockIdx.x - member * launch.n_blocks;")
         if program.gradient is not None:
@@ -161,20 +178,52 @@ def _sum(code: Code, program: Program, gradient: Operand) -> None:
         )
 
 
-def _finish(code: Code, program: Program, arrangement: Arrangement) -> None:
-    threads = arrangement.thread_block.threads
-    with _kernel(code, program, FINISH, str(threads), "blockIdx.x"):
-        printer = _start_block(code, program, arrangement, {})
-        code.line(f"const ThreadBlock<1, {threads}> thread_block{{shared, 1}};")
+def _finish(code: Code, program: Program, finish: Finish, number: int) -> None:
+    stage, threads = finish.stages[number], finish.arrangement.thread_block.threads
+    n_blocks = "int(launch.finish_blocks)" if stage.is_spread else "1"
+    bounds = f"{threads}, 2" if stage.is_spread else str(threads)
+    with _kernel(code, program, finish_name(number), bounds, f"blockIdx.x / {n_blocks}"):
+        printer = _start_block(code, program, finish.arrangement, {})
+        printer.names[BLOCK] = BLOCK.name
+        code.line(f"const int {BLOCK.name} = blockIdx.x % {n_blocks};")
+        if stage.is_spread:
+            fields = f"{{shared, 1}}, {BLOCK.name}, {n_blocks}"
+            code.line(f"const SharingBlock<{threads}> thread_block{{{fields}}};")
+        else:
+            code.line(f"const ThreadBlock<1, {threads}> thread_block{{shared, 1}};")
         code.line("const long long first_row = 0;")
         for index, total in enumerate(program.totals):
             code.line(f"__shared__ double {total.name};")
-            with code.braces("if (threadIdx.x < WARP)"):
-                code.line(f"const double* of_blocks = totals + {_totals_at(program, index)};")
-                code.line("const double sum = sum_in_first_warp(of_blocks, launch.n_blocks);")
-                code.line(f"if (threadIdx.x == 0) {total.name} = sum;")
-        # After this, every thread has the totals and has read the iteration.
+            of_blocks = f"totals + {_totals_at(program, index)}, launch.n_blocks"
+            _combine(code, total.name, of_blocks, "sum", total.dtype)
+        for tile, op, values in _carried(finish, number - 1) if number else ():
+            if op is None:
+                code.line(f"if (threadIdx.x == 0) {printer.names[tile]}(0) = {values}[0];")
+            else:
+                of_blocks = f"{values}, launch.finish_blocks"
+                _combine(code, f"{printer.names[tile]}(0)", of_blocks, op, tile.dtype)
+        # After this, every thread has those values and has read the iteration.
         code.line("__syncthreads();")
-        printer.block(program.finish)
-        if program.repeats:
+        printer.block(stage.block)
+        if stage.carried:
+            printer.barrier()
+            with code.braces("if (threadIdx.x == 0)"):
+                for tile, _, values in _carried(finish, number):
+                    code.line(f"{values}[{BLOCK.name}] = {printer.names[tile]}(0);")
+        if program.repeats and stage is finish.stages[-1]:
             code.line("if (threadIdx.x == 0) next_iteration = iteration + 1;")
+
+
+def _carried(finish: Finish, number: int) -> Iterator[tuple[Tile, str | None, str]]:
+    """What a stage leaves for the next, and the array in scratch that has each block's value."""
+    first = sum(len(stage.carried) for stage in finish.stages[:number])
+    for index, (tile, op) in enumerate(finish.stages[number].carried.items(), first):
+        words = f"carried + (member * {finish.n_carried} + {index}) * launch.finish_blocks"
+        yield tile, op, f"(({C_TYPES[tile.dtype]}*)({words}))"
+
+
+def _combine(code: Code, target: str, of_blocks: str, op: str, dtype: str) -> None:
+    with code.braces("if (threadIdx.x < WARP)"):
+        identity = literal(IDENTITIES[op], dtype)
+        code.line(f"const auto all = in_first_warp({of_blocks}, {identity}, {op.title()}());")
+        code.line(f"if (threadIdx.x == 0) {target} = all;")

@@ -39,7 +39,7 @@ from autodispatch._routes.cuda.codegen.barriers import Access, accesses
 from autodispatch._routes.cuda.codegen.expressions import C_TYPES, evaluate, literal
 from autodispatch._routes.cuda.plan.geometry import QUAD, Arrangement, dimensions, row_stride
 
-_IDENTITIES = {"sum": 0.0, "max": float("-inf")}
+IDENTITIES = {"sum": 0.0, "max": float("-inf")}
 
 
 def array_name(operand: Operand) -> str:
@@ -208,7 +208,7 @@ class Printer:
         with code.braces():
             for name, _, each in parts:
                 dtype = each.target.dtype
-                code.line(f"{C_TYPES[dtype]} {name} = {literal(_IDENTITIES[each.op], dtype)};")
+                code.line(f"{C_TYPES[dtype]} {name} = {literal(IDENTITIES[each.op], dtype)};")
             with code.braces(f"thread_block.each_by_row<{width}, {lanes}>([&](int r, int c)", ");"):
                 self._assign(statement, [f"{name} = {op}({name}, {{}});" for name, op, _ in parts])
             for name, op, each in parts:

@@ -328,11 +328,28 @@ struct ThreadBlock {
   }
 };
 
-// The sum of `count` values, in the first warp's threads.
-INLINE double sum_in_first_warp(const double* values, int count) {
-  double sum = 0;
-  for (int i = threadIdx.x; i < count; i += WARP) sum += values[i];
-  return across_lanes<WARP>(sum, Sum());
+// One of `n_blocks` blocks that share a single row. Feature c is block c / THREADS % n_blocks's
+// in every pass, and what the block reduces is its own part alone.
+template <int THREADS>
+struct SharingBlock : ThreadBlock<1, THREADS> {
+  int block, n_blocks;
+
+  template <int WIDTH, class F>
+  INLINE void each(F f) const {
+    for (int c = block * THREADS + threadIdx.x; c < WIDTH; c += n_blocks * THREADS) f(0, c);
+  }
+
+  // LANES is THREADS, or else at least WIDTH.
+  template <int WIDTH, int LANES, class F>
+  INLINE void each_by_row(F f) const { each<WIDTH>(f); }
+};
+
+// `op` over `count` values, in the first warp's threads.
+template <class T, class Op>
+INLINE T in_first_warp(const T* values, int count, T identity, Op op) {
+  T result = identity;
+  for (int i = threadIdx.x; i < count; i += WARP) result = op(result, values[i]);
+  return across_lanes<WARP>(result, op);
 }
 
 // out[n] = the sum of `count` vectors of length N, for the WARP values of n from `first`. Each of

@@ -17,6 +17,7 @@ from autodispatch._ir.program import Block, Map, Matrix, Product, Program, Tile,
 from autodispatch._ir.routines import n_distinct_products
 from autodispatch._ir.sizes import ceil_div, round_up
 from autodispatch._routes.cuda.plan.rewrite import for_threads
+from autodispatch._routes.cuda.plan.stages import Stage, spreadable_features, stages_of
 from autodispatch._routes.machine import Gpu
 from autodispatch._routes.protocol import Declined
 
@@ -30,10 +31,17 @@ PANEL_OFFSET = 8 * WARP
 ALIGNMENT = 16
 _BODY_THREADS, _FINISH_THREADS = 256, 1024
 #: The rows per block that are tried. Each is a kernel to compile, so they are few.
-_MANY_ROWS, _SOME_ROWS = 128, 32
+_TILE_ROWS = 128, 32, 16, 8
+#: Up to this many rows, more rows are worth more than a second resident block.
+_SOME_ROWS = 32
 #: With fewer rows, a block would move more weights and gradients than it does by spilling tiles.
 _ROWS_WORTH_SPILLING = 16
-_BLOCKS_PER_MULTIPROCESSOR = 4
+#: At 128 registers each, this many threads fill a multiprocessor's 65,536.
+_RESIDENT_THREADS, _MOST_RESIDENT_BLOCKS = 512, 4
+#: Shared memory is given out in such units, and the driver keeps some for each block.
+_SHARED_UNIT, _SHARED_RESERVED = 256, 1024
+#: A shorter finish is not worth the launches that spreading it over the grid takes.
+_FEATURES_WORTH_SPREADING = 1 << 15
 #: A thread's share of a product, which leaves it under 128 registers: two blocks can be resident.
 _ACCUMULATOR_BYTES = 128
 _PANEL_BYTES, _PANEL_DEPTH = 8192, 64
@@ -81,6 +89,11 @@ class ThreadBlock:
         if self.rows <= FEW_ROWS:
             return "direct"
         return "narrow" if product.result.width <= QUAD else "staged"
+
+    @property
+    def most_resident(self) -> int:
+        """The blocks whose registers the compiler is told to fit on one multiprocessor."""
+        return min(_RESIDENT_THREADS // self.threads, _MOST_RESIDENT_BLOCKS)
 
     @property
     def quads_per_thread(self) -> int:
@@ -189,20 +202,62 @@ def _fitted(program: Program, rows: int, gpu: Gpu, room_to_spill: int) -> Arrang
         rows //= 2
 
 
+@dataclass(frozen=True, eq=False)
+class Finish:
+    """A launch for each stage. They share one arrangement, whose block is all of theirs."""
+
+    stages: list[Stage]
+    arrangement: Arrangement
+
+    @property
+    def n_carried(self) -> int:
+        return sum(len(stage.carried) for stage in self.stages)
+
+
+@lru_cache(maxsize=1024)
+def _arrange_finish(program: Program, is_spread: bool) -> Finish:
+    if is_spread:
+        stages, threads = stages_of(program), _BODY_THREADS
+    else:
+        stages = [Stage(program.finish, False, {})] if program.finish or program.repeats else []
+        threads = power_of_two(_widest_pass(program) // QUAD, WARP, _FINISH_THREADS)
+    block = [statement for stage in stages for statement in stage.block]
+    return Finish(stages, _arrange(block, ThreadBlock(1, threads, ITEMSIZE[program.dtype])))
+
+
 @lru_cache(maxsize=512)
-def arrange_finish(program: Program) -> Arrangement:
-    widths = (each.width for each, _ in walk(program.finish) if isinstance(each, Map))
-    threads = power_of_two(max(widths, default=1) // QUAD, WARP, _FINISH_THREADS)
-    return _arrange(program.finish, ThreadBlock(1, threads, ITEMSIZE[program.dtype]))
+def _widest_pass(program: Program) -> int:
+    return max((each.width for each, _ in walk(program.finish) if isinstance(each, Map)), default=1)
+
+
+def _finish_blocks(program: Program, members: int, gpu: Gpu) -> int:
+    """For each member. With many members, one each already fills the device."""
+    if spreadable_features(program) < _FEATURES_WORTH_SPREADING:
+        return 1
+    room = _RESIDENT_THREADS // _BODY_THREADS * gpu.n_multiprocessors // members
+    n_blocks = min(room, ceil_div(_widest_pass(program), _BODY_THREADS))
+    return n_blocks if n_blocks * _BODY_THREADS > _FINISH_THREADS else 1
+
+
+def resident_blocks(body: Arrangement, gpu: Gpu) -> int:
+    """How many blocks one multiprocessor holds at once, by registers and by shared memory."""
+    each = round_up(body.shared_bytes, _SHARED_UNIT) + _SHARED_RESERVED
+    fitting = (gpu.shared_bytes + _SHARED_RESERVED) // each
+    return max(1, min(fitting, body.thread_block.most_resident))
 
 
 class Grid(NamedTuple):
-    """Each member has `n_blocks` blocks, which stride over its `n_tiles` tiles of rows."""
+    """Each member has `n_blocks` blocks, which stride over its `n_tiles` tiles of rows.
+
+    It has `finish_blocks` in each stage of the finish that is spread.
+    """
 
     program: Program
     body: Arrangement
     n_tiles: int
     n_blocks: int
+    finish: Finish
+    finish_blocks: int
 
     @property
     def has_body(self) -> bool:
@@ -214,8 +269,8 @@ class Grid(NamedTuple):
         return self.program.gradient is not None and self.n_blocks > 1
 
     @property
-    def has_finish(self) -> bool:
-        return bool(self.program.finish) or self.program.repeats
+    def n_launches(self) -> int:
+        return self.has_body + self.has_partials + len(self.finish.stages)
 
 
 def grid_for(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Grid:
@@ -223,18 +278,19 @@ def grid_for(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Grid:
     _refuse_huge(problem.task.program)
     program = for_threads(problem.task.program)
     body = _fitted(program, _rows_to_fill(problem, gpu), gpu, scratch_bytes // problem.members)
-    if (needed := max(body.shared_bytes, arrange_finish(program).shared_bytes)) > gpu.shared_bytes:
+    finish_blocks = _finish_blocks(program, problem.members, gpu)
+    finish = _arrange_finish(program, finish_blocks > 1)
+    if (needed := max(body.shared_bytes, finish.arrangement.shared_bytes)) > gpu.shared_bytes:
         raise Declined(
             f"one row needs {needed / 1024:.0f} KiB of shared memory, "
             f"and a block has {gpu.shared_bytes / 1024:.0f} KiB"
         )
     n_tiles = ceil_div(problem.rows, body.thread_block.rows)
-    resident = min(gpu.shared_bytes // body.shared_bytes, _BLOCKS_PER_MULTIPROCESSOR)
-    n_blocks = min(n_tiles, resident * gpu.n_multiprocessors // problem.members)
+    n_blocks = min(n_tiles, resident_blocks(body, gpu) * gpu.n_multiprocessors // problem.members)
     partial_bytes = 0 if program.gradient is None else problem.n_bytes(program.gradient)
     if per_block := partial_bytes + problem.members * body.spilled_bytes:
         n_blocks = min(n_blocks, scratch_bytes // per_block)
-    return Grid(program, body, n_tiles, max(1, n_blocks))
+    return Grid(program, body, n_tiles, max(1, n_blocks), finish, finish_blocks)
 
 
 @lru_cache(maxsize=512)
@@ -251,7 +307,7 @@ def _refuse_huge(program: Program) -> None:
 
 def _rows_to_fill(problem: Problem, gpu: Gpu) -> int:
     """The most rows per block that leave work for at least half of the multiprocessors."""
-    for rows in (_MANY_ROWS, _SOME_ROWS):
+    for rows in _TILE_ROWS:
         n_tiles = ceil_div(problem.rows, rows) * problem.members
         if 2 * problem.rows > rows and 2 * n_tiles >= gpu.n_multiprocessors:
             return rows
@@ -260,4 +316,5 @@ def _rows_to_fill(problem: Problem, gpu: Gpu) -> int:
 
 def _shared_budget(rows: int, gpu: Gpu) -> int:
     """Leave room for a second block to hide the first one's barriers, unless rows get scarce."""
-    return gpu.shared_bytes // 2 if rows > _SOME_ROWS else gpu.shared_bytes
+    half = (gpu.shared_bytes - _SHARED_RESERVED) // 2 // _SHARED_UNIT * _SHARED_UNIT
+    return half if rows > _SOME_ROWS else gpu.shared_bytes

@@ -18,15 +18,15 @@ def fused_work(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Work:
     in_turn = steps * ceil_div(grid.n_tiles, grid.n_blocks)
     tiles = in_turn * ceil_div(grid.n_blocks * members, gpu.n_multiprocessors)
     rows = tiles * min(thread_block.rows, problem.rows)
-    finishes = steps * ceil_div(members, gpu.n_multiprocessors)
+    finish_waves = ceil_div(members * grid.finish_blocks, gpu.n_multiprocessors)
+    finishes = steps * finish_waves / grid.finish_blocks
     padded = sum(runs * _padded_size(each, thread_block) for each, runs in walk(program.body))
     weights = sum(runs * matrix.n_in * matrix.n_out for matrix, runs in body.matrices)
     partials = 0 if program.gradient is None else grid.n_blocks * problem.n_bytes(program.gradient)
     spills = grid.n_tiles * members * grid.body.spilled_bytes
-    launches = grid.has_body + grid.has_partials + grid.has_finish
     work = {
         "call": 1,
-        "launches": launches * (steps if program.repeats else 1),
+        "launches": grid.n_launches * (steps if program.repeats else 1),
         "statements": in_turn * body.statements + steps * finish.statements,
         "multiply_adds": tiles * thread_block.rows * padded,
         "weights": tiles * weights * itemsize / 4,

@@ -1,7 +1,6 @@
 """The plans of `cupy-fused`."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from autodispatch._ir.problem import Problem
 from autodispatch._ir.sizes import round_up
 from autodispatch._routes.cuda.codegen import source
-from autodispatch._routes.cuda.plan.geometry import ALIGNMENT, arrange_finish, grid_for
+from autodispatch._routes.cuda.plan.geometry import ALIGNMENT, grid_for
 from autodispatch._routes.cuda.runtime import device, faults
 from autodispatch._routes.cuda.runtime.graphs import Graphs
 from autodispatch._routes.cuda.runtime.launching import load, structure
@@ -18,7 +17,6 @@ from autodispatch._routes.cuda.runtime.staging import Transfer, device_for, mani
 from autodispatch._routes.places import Array
 from autodispatch._routes.protocol import Declined
 
-_module_source = lru_cache(maxsize=256)(source.module_source)
 _ALL_ROWS = range(1 << 62)
 _WORD = 8
 
@@ -34,7 +32,10 @@ class Launcher(NamedTuple):
 
 
 class Kernels:
-    """A problem's kernels on one device, in their order. Scratch holds totals, spills, partials."""
+    """A problem's kernels on one device, in their order.
+
+    Scratch holds totals, what the finish carries between its stages, spills and partials.
+    """
 
     def __init__(self, problem: Problem, number: int, scratch_bytes: int) -> None:
         try:
@@ -42,16 +43,20 @@ class Kernels:
         except Declined as declined:  # It was priced for another of this machine's GPUs.
             raise faults.RouteFailed(f"on GPU {number}, {declined}") from None
         program, members = grid.program, problem.members
-        text = _module_source(program, grid.body)
+        text = source.module_source(grid)
 
         def launcher(name: str, per_member: int, n_threads: int, shared_bytes: int) -> Launcher:
             kernel = load(text, name, number, shared_bytes)
             return Launcher(kernel, members * per_member, n_threads, shared_bytes)
 
-        self.problem, self.n_blocks = problem, grid.n_blocks
+        self.problem, self.grid = problem, grid
         all_blocks = members * grid.n_blocks
-        self.spills_at = round_up(all_blocks * len(program.totals) * _WORD, ALIGNMENT)
+        self.carried_at = all_blocks * len(program.totals) * _WORD
+        carried_bytes = members * grid.finish_blocks * grid.finish.n_carried * _WORD
+        self.spills_at = round_up(self.carried_at + carried_bytes, ALIGNMENT)
         self.partials_at = self.spills_at + all_blocks * grid.body.spilled_bytes
+        #: Of the kernels' arguments that point into scratch.
+        self.offsets = self.partials_at, 0, self.spills_at, self.carried_at
         self.scratch_bytes = self.partials_at
         self.sequence: list[Launcher] = []
         if grid.has_body:
@@ -61,17 +66,19 @@ class Kernels:
             self.scratch_bytes += grid.n_blocks * problem.n_bytes(program.gradient)
             n_blocks = source.sum_blocks(program.gradient)
             self.sequence.append(launcher(source.SUM, n_blocks, source.SUM_THREADS, 0))
-        if grid.has_finish:
-            finish = arrange_finish(program)
+        finish = grid.finish.arrangement
+        for index, stage in enumerate(grid.finish.stages):
+            name, n_blocks = source.finish_name(index), grid.finish_blocks if stage.is_spread else 1
             self.sequence.append(
-                launcher(source.FINISH, 1, finish.thread_block.threads, finish.shared_bytes)
+                launcher(name, n_blocks, finish.thread_block.threads, finish.shared_bytes)
             )
         self.whole = self.launch_for(_ALL_ROWS, [], 0)
 
     def launch_for(self, rows: range, windowed: list[int], window_rows: int) -> Array:
         """The kernels' last argument, a `Launch`."""
-        problem = self.problem
-        fields = [problem.batch_rows, self.n_blocks, rows.start, rows.stop, rows.start > 0]
+        problem, grid = self.problem, self.grid
+        fields = [problem.batch_rows, grid.n_blocks, grid.finish_blocks]
+        fields += [rows.start, rows.stop, rows.start > 0]
         for index, operand in enumerate(problem.task.program.operands):
             slots, n_rows, width = problem.shape(operand)
             fields += [slots, n_rows]
@@ -107,7 +114,7 @@ class FusedPlan:
                 frame = self._place_frame(station, transfer, addresses, iterations.start)
                 addresses = [frame.ptr]
             scratch = station.scratch(kernels.scratch_bytes).ptr if kernels.scratch_bytes else 0
-            addresses += [scratch + kernels.partials_at, scratch, scratch + kernels.spills_at]
+            addresses += [scratch + offset for offset in kernels.offsets]
             self._run(station, kernels, transfer, addresses, iterations)
             transfer.complete()
 

@@ -11,7 +11,7 @@ import types
 from pathlib import Path
 
 import stand_in
-from stand_in import hooks, library, sanitizers
+from stand_in import hooks, kernels, library, sanitizers
 
 UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
@@ -37,6 +37,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     for flag, name in (("--asan", "address"), ("--tsan", "thread")):
         purpose = f"check kernels with {name.title()}Sanitizer"
         add_sanitizer(flag, dest="sanitizer", action="store_const", const=name, help=purpose)
+    purpose = "count each launch's sectors, bank conflicts and barriers"
+    add_sanitizer(
+        "--meter", dest="sanitizer", action="store_const", const=kernels.METER, help=purpose
+    )
     add("--memory", type=size, default="2G", metavar="BYTES", help="of each device (default 2G)")
     add("--devices", type=int, choices=range(9), default=1, metavar="N", help="0 to 8 (default 1)")
     add("--no-driver", action="store_true", help="behave as if there were no NVIDIA driver")
@@ -76,7 +80,7 @@ def run_program(options: argparse.Namespace) -> None:
 
 def main() -> None:
     options = parse(sys.argv[1:])
-    if options.sanitizer:
+    if options.sanitizer not in (None, kernels.METER):
         sanitizers.preload(options.sanitizer)
     else:
         faulthandler.enable()  # shows which line touched device memory

@@ -22,7 +22,7 @@ inline void __threadfence() {}
 inline void __threadfence_block() {}
 
 template <class T>
-T __ldg(const T* address) { return *address; }
+[[gnu::always_inline]] inline T __ldg(const T* address) { return *address; }
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int source, int width = warpSize) {

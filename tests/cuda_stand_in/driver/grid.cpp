@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "fiber.h"
+#include "meter.h"
 #include "sanitizers.h"
 
 namespace stand_in {
@@ -143,6 +144,7 @@ void run_warp(unsigned warp) {
     *end = nullptr;
     next_in_line = line;
     pass_on(launch.scheduler);
+    meter::settle_warp();
   } while (release_lanes(lanes, n_lanes));
 }
 
@@ -160,6 +162,7 @@ bool release_block() {
     thread->state = Thread::ready;
   }
   block.n_barriers += 1;
+  if (first) meter::count_barrier();
   return first != nullptr;
 }
 
@@ -195,7 +198,7 @@ void run_block() {
   memset(dynamic_shared, nan_byte, launch.dynamic_shared_bytes + shared_margin_bytes);
   poison(margin, std::end(dynamic_shared) - margin);
 
-  if (launch.kernel->cooperates || under_tsan()) {
+  if (launch.kernel->cooperates || under_tsan() || meter::is_on()) {
     run_as_fibers();
   } else {
     run_as_calls();
@@ -238,6 +241,7 @@ void run_grid(const Kernel& kernel, const char* name, Geometry geometry, void* c
     fail(launch.error, "kernel %s %s, in block (%u, %u, %u)", name, launch.complaint,
          block_index.x, block_index.y, block_index.z);
   }
+  meter::begin_launch(name, order.size());
   is_running_kernel = true;
   for (unsigned flat : order) {
     block_index = unravel(flat, grid_shape);
@@ -247,6 +251,10 @@ void run_grid(const Kernel& kernel, const char* name, Geometry geometry, void* c
 }
 
 bool inside_kernel() { return is_running_kernel; }
+
+bool is_shared_memory(const void* address) {
+  return address >= std::begin(dynamic_shared) && address < std::end(dynamic_shared);
+}
 
 void abandon_kernel(cudaError_t code, const char* what_it_did) {
   if (under_asan() || under_tsan()) {  // they cannot follow a jump from one stack to another

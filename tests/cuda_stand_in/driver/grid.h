@@ -18,6 +18,9 @@ void run_grid(const Kernel& kernel, const char* name, Geometry geometry, void* c
 
 bool inside_kernel();
 
+// Whether an address is in the dynamic shared memory.
+bool is_shared_memory(const void* address);
+
 // Leaves the running kernel for good, and has run_grid raise `code`. Safe in a signal handler.
 [[noreturn]] void abandon_kernel(cudaError_t code, const char* what_it_did);
 

@@ -19,6 +19,12 @@ _FLAGS = (
 # Checking alignment slows both the build and the kernel, so only source with wide types pays.
 _WIDE_TYPE = re.compile(r"\b(?:float|double|u?int|longlong)[24]\b|struct\s+(?:__align__|alignas)")
 _CHECK_ALIGNMENT = ("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
+#: It takes a sanitizer's place, since it uses ThreadSanitizer's calls for its own ends.
+METER = "meter"
+_METER_FLAGS = (
+    *("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"),
+    *("-include", "meter_hooks.h"),
+)
 
 
 def build_module(
@@ -30,7 +36,9 @@ def build_module(
     flags += ["-O1" if is_made_by_cupy(source) else "-Og"]
     if _WIDE_TYPE.search(source):
         flags += _CHECK_ALIGNMENT
-    if sanitizer:
+    if sanitizer == METER:
+        flags += [] if is_made_by_cupy(source) else _METER_FLAGS
+    elif sanitizer:
         flags += [f"-fsanitize={sanitizer}", "-g1"]
     else:
         flags += ["-fno-asynchronous-unwind-tables"]

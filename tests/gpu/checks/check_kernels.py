@@ -20,6 +20,8 @@ from autodispatch._programs.training import Step
 from autodispatch._routes.cuda.codegen.source import module_source
 from autodispatch._routes.cuda.plan import geometry
 from autodispatch._routes.cuda.runtime import device
+from autodispatch._routes.cuda.runtime import fused as runtime
+from autodispatch._routes.machine import Gpu
 from autodispatch._routes.registry import ROUTES
 
 
@@ -72,6 +74,60 @@ def test_a_finish_spread_over_the_grid(spread):
         with pytest.raises(ad.DivergenceError):
             net.step(x, y.astype(float) * 1e300, optimizer, penalty=penalty)
         assert_close(net.params, twin.params, "float64", slack=100)
+
+
+@pytest.fixture
+def deferred(fused, monkeypatch):
+    """Every gradient that can be is deferred, in several runs. Returns the grids that were."""
+    grids = []
+
+    def noted(*arguments):
+        grids.append(geometry.grid_for(*arguments))
+        return grids[-1]
+
+    monkeypatch.setattr(geometry, "_GRADIENT_WORTH_DEFERRING", 1)
+    monkeypatch.setattr(geometry, "_ROWS_PER_SPLIT", 8)
+    monkeypatch.setattr(geometry, "_ROWS_PER_PASS", 32)
+    monkeypatch.setattr(geometry.Splits, "numbers_moved", lambda *_: 0)
+    monkeypatch.setattr(device, "limits", lambda _, gpu=device.limits(0): Gpu(20, gpu.shared_bytes))
+    monkeypatch.setattr(runtime, "grid_for", noted)
+    return grids
+
+
+def test_a_deferred_gradient_in_ragged_patches_for_each_member(deferred):
+    nets = [randomised(ad.mlp([3, 130, 67, 2], "relu", seed=i), i) for i in range(2)]
+    x, y = normal(43, 3), normal(43, 2, seed=2)
+    for net, gradient in zip(nets, ad.Ensemble(nets).value_and_grad(x, y)[1], strict=True):
+        assert_close(gradient, oracle.Net(net).value_and_grad(x, y)[1], "float32")
+    splits = deferred[-1].splits
+    assert splits.deferral.side == 128 and splits.count > 1
+
+
+def test_a_deferred_gradient_of_more_rows_than_the_workspace_holds(deferred, workspace):
+    """The data pass through in windows, and each window's tiles are stored in several passes."""
+    net = randomised(ad.mlp([20, 70, 3], "tanh", dtype="float64", seed=0))
+    x, y = normal(1501, 20), normal(1501, 3, seed=2)
+    workspace(300_000)
+    assert_close(net.value_and_grad(x, y)[1], oracle.Net(net).value_and_grad(x, y)[1], "float64")
+    assert deferred[-1].splits.n_passes > 2
+
+
+def test_a_deferred_gradient_with_shared_weights_vectors_and_two_sets_of_rows(deferred, spread):
+    def trained():
+        net, scale = (
+            ad.mlp([3, 9, 3], "tanh", dtype="float64", seed=0),
+            ad.Parameter(0.5, "float64"),
+        )
+        f = ad.function(x=3)(lambda x: ((scale * net(net(x)) - x) ** 2).sum())
+        objective, optimizer = f.mean(normal(37, 3)) + 2 * f.mean(normal(5, 3)), ad.SGD(0.1)
+        for _ in range(2):
+            objective.step(optimizer, f)
+        return f.params
+
+    with ad.use("numpy"):
+        expected = trained()
+    assert_close(trained(), expected, "float64")
+    assert len(deferred[-1].program.row_sets) == 2 and deferred[-1].splits
 
 
 def test_a_jacobian_on_blocks_that_stride_over_many_tiles(fused):

@@ -1,6 +1,7 @@
 """A program as a CUDA module of a few kernels, which all take the same arguments.
 
 `fused_body` runs the body, and leaves each block's partial gradient and totals in scratch memory.
+If the gradient is deferred it leaves tiles instead, from which `fused_patches` forms the partials.
 `fused_sum` adds up the partial gradients, and `fused_finish_0` and so on run the stages of the
 finish.
 
@@ -9,40 +10,42 @@ device memory, followed by the first iteration and each member's current one. A 
 kernels therefore serves every iteration of every call.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from importlib.resources import files
 
-from autodispatch._ir.program import ForRows, Operand, Program, Statement, Tile
+from autodispatch._ir.program import ForRows, Operand, Program, Tile
 from autodispatch._ir.sizes import ceil_div
 from autodispatch._routes.c_syntax import Code
 from autodispatch._routes.cuda.codegen.expressions import C_TYPES, PRELUDE, literal
+from autodispatch._routes.cuda.codegen.patches import StoringPrinter, define_tables
 from autodispatch._routes.cuda.codegen.routines import define_routines
 from autodispatch._routes.cuda.codegen.statements import (
     IDENTITIES,
-    Call,
     Printer,
     array_name,
     element_type,
 )
+from autodispatch._routes.cuda.plan.deferral import DEPTH, THREADS, Deferral
 from autodispatch._routes.cuda.plan.geometry import WARP, Arrangement, Finish, Grid
 from autodispatch._routes.cuda.plan.stages import BLOCK
 
-BODY, SUM = "fused_body", "fused_sum"
+BODY, PATCHES, SUM = "fused_body", "fused_patches", "fused_sum"
 SUM_THREADS = 256
 _LAUNCH = """\
 // The body covers rows `begin` to `end` alone. If it `resumes`, it adds to the sums in scratch.
+// For a deferred gradient, it covers only `capacity` rows of each set, after `skipped` of them.
 struct Launch {{
-  long long batch, n_blocks, finish_blocks, begin, end, resumes;
+  long long batch, n_blocks, n_partials, finish_blocks, begin, end, skipped, capacity, resumes;
   Shape shapes[{n_operands}];
 }};
 """
 
 
 @cache
-def _library() -> str:
-    return files(__package__).joinpath("thread_block.cuh").read_text("utf-8")
+def _library(name: str) -> str:
+    return files(__package__).joinpath(f"{name}.cuh").read_text("utf-8")
 
 
 def finish_name(stage: int) -> str:
@@ -50,20 +53,26 @@ def finish_name(stage: int) -> str:
 
 
 def module_source(grid: Grid) -> str:
-    return _module_source(grid.program, grid.body, grid.finish)
+    deferral = None if grid.splits is None else grid.splits.deferral
+    return _module_source(grid.program, grid.body, grid.finish, deferral)
 
 
 @lru_cache(maxsize=256)
-def _module_source(program: Program, body: Arrangement, finish: Finish) -> str:
+def _module_source(
+    program: Program, body: Arrangement, finish: Finish, deferral: Deferral | None
+) -> str:
     code = Code()
     if program.body:
-        _body(code, program, body)
+        _body(code, program, body, deferral)
     if program.gradient is not None:
+        if deferral is not None:
+            _patches(Printer(code, program, body, {}), program.gradient, deferral)
         _sum(code, program, program.gradient)
     for number in range(len(finish.stages)):
         _finish(code, program, finish, number)
     launch = _LAUNCH.format(n_operands=len(program.operands))
-    return "\n".join([PRELUDE, _library(), launch, str(code)])
+    libraries = ["thread_block"] + ["patches"] * (deferral is not None)
+    return "\n".join([PRELUDE, *map(_library, libraries), launch, str(code)])
 
 
 @contextmanager
@@ -75,7 +84,9 @@ def _kernel(code: Code, program: Program, name: str, bounds: str, member: str) -
     for parameter in ["long long* frame"] if program.repeats else pointers:
         code.line(f"    {parameter},")
     code.line(f"    {C_TYPES[program.dtype]}* partials, double* totals, unsigned char* spills,")
-    with code.braces("    long long* carried, const Launch launch)"):
+    with code.braces(
+        f"    long long* carried, {C_TYPES[program.dtype]}* stored, const Launch launch)"
+    ):
         code.line(f"const long long member = {member}, batch = launch.batch;")
         if program.repeats:
             code.line(f"long long& next_iteration = frame[{len(operands) + 1} + member];")
@@ -102,30 +113,33 @@ def _address(program: Program, operand: Operand) -> str:
     return f"({element_type(operand)}*)frame[{index}]"
 
 
-def _start_block(
-    code: Code, program: Program, arrangement: Arrangement, calls: Mapping[Statement, Call]
-) -> Printer:
-    printer = Printer(code, program, arrangement, calls)
+def _start_block(printer: Printer) -> None:
+    code, arrangement = printer.code, printer.arrangement
     code.line("extern __shared__ __align__(16) unsigned char shared[];")
     if n_bytes := arrangement.spilled_bytes:
         code.line(f"unsigned char* const spill = spills + blockIdx.x * {n_bytes}LL;")
     printer.declare_tiles()
-    return printer
 
 
-def _body(code: Code, program: Program, arrangement: Arrangement) -> None:
+def _body(
+    code: Code, program: Program, arrangement: Arrangement, deferral: Deferral | None
+) -> None:
     rows, threads = arrangement.thread_block.rows, arrangement.thread_block.threads
-    calls = define_routines(code, program, arrangement)
+    given = code, program, arrangement, define_routines(code, program, arrangement)
+    printer = Printer(*given) if deferral is None else StoringPrinter(*given, deferral)
     bounds = f"{threads}, {arrangement.thread_block.most_resident}"
     with _kernel(code, program, BODY, bounds, "blockIdx.x / unsigned(launch.n_blocks)"):
-        printer = _start_block(code, program, arrangement, calls)
+        _start_block(printer)
         code.line("const long long block = blockIdx.x - member * launch.n_blocks;")
-        if program.gradient is not None:
-            _start_gradient(code, program, program.gradient)
+        if deferral is not None:
+            code.line(f"auto* const own_stored = {_own_stored(deferral)};")
+        elif program.gradient is not None:
+            _start_gradient(code, program.gradient)
         for total in program.totals:
             code.line(f"double {total.name} = 0;")
         for row_set in program.row_sets:
             with code.braces():
+                _row_range(printer, row_set, is_deferred=deferral is not None)
                 _for_rows(printer, row_set)
         for index, total in enumerate(program.totals):
             thread_block = f"ThreadBlock<{rows}, {threads}>{{shared}}"
@@ -135,11 +149,18 @@ def _body(code: Code, program: Program, arrangement: Arrangement) -> None:
                 code.line(f"sum = launch.resumes ? sum + {total.name} : {total.name};")
 
 
+def _row_range(printer: Printer, row_set: ForRows, *, is_deferred: bool) -> None:
+    """Declares `begin` and `end`, the rows of a set that this launch covers."""
+    first, n_rows = printer.values([row_set.first, row_set.count], named=True)
+    begin, end = f"larger({first}, launch.begin)", f"smaller({first} + {n_rows}, launch.end)"
+    if is_deferred:
+        begin, end = f"{begin} + launch.skipped", f"smaller({end}, begin + launch.capacity)"
+    printer.code.line(f"const long long begin = {begin};")
+    printer.code.line(f"const long long end = {end};")
+
+
 def _for_rows(printer: Printer, row_set: ForRows) -> None:
     code, rows, threads = printer.code, printer.thread_block.rows, printer.thread_block.threads
-    first, n_rows = printer.values([row_set.first, row_set.count], named=True)
-    code.line(f"const long long begin = larger({first}, launch.begin);")
-    code.line(f"const long long end = smaller({first} + {n_rows}, launch.end);")
     code.line(f"long long first_row = begin + block * {rows};")
     with code.braces(f"for (; first_row < end; first_row += launch.n_blocks * {rows})"):
         live = f"int(smaller(end - first_row, {rows}LL))"
@@ -152,14 +173,42 @@ def _totals_at(program: Program, index: int) -> str:
     return f"(member * {len(program.totals)} + {index}) * launch.n_blocks"
 
 
-def _start_gradient(code: Code, program: Program, gradient: Operand) -> None:
-    whole, own = f"{array_name(gradient)}.at(member)", f"partials + blockIdx.x * {gradient.width}LL"
-    code.line(f"{C_TYPES[program.dtype]}* const partial = launch.n_blocks > 1 ? {own} : {whole};")
+def _declare_partial(code: Code, gradient: Operand, number: str) -> None:
+    whole, own = f"{array_name(gradient)}.at(member)", f"partials + {number} * {gradient.width}LL"
+    code.line(f"auto* const partial = launch.n_partials > 1 ? {own} : {whole};")
+
+
+def _start_gradient(code: Code, gradient: Operand) -> None:
+    _declare_partial(code, gradient, "blockIdx.x")
     with code.braces("if (!launch.resumes)"):
         code.line(
             f"for (int i = threadIdx.x; i < {gradient.width}; i += blockDim.x) partial[i] = 0;"
         )
         code.line("__syncthreads();")
+
+
+def _own_stored(deferral: Deferral) -> str:
+    return f"stored + member * launch.capacity * {deferral.width}"
+
+
+def _patches(printer: Printer, gradient: Operand, deferral: Deferral) -> None:
+    code, program, n_patches = printer.code, printer.program, deferral.n_patches
+    define_tables(code, deferral)
+    run = f"blockIdx.x / {n_patches}"
+    with _kernel(code, program, PATCHES, f"{THREADS}, 2", f"{run} / unsigned(launch.n_partials)"):
+        code.line("extern __shared__ __align__(16) unsigned char shared[];")
+        _declare_partial(code, gradient, run)
+        with code.braces("auto count = [&](int row_set) -> int", ";"):
+            for number, row_set in enumerate(program.row_sets):
+                with code.braces(f"if (row_set == {number})"):
+                    _row_range(printer, row_set, is_deferred=True)
+                    code.line("return larger(end - begin, 0LL);")
+            code.line("return 0;")
+        code.line(f"form_patch<{deferral.side}, {DEPTH}>(")
+        code.line(f"    pieces, terms, blockIdx.x % {n_patches},")
+        code.line(f"    {run} - member * launch.n_partials, launch.n_partials,")
+        code.line(f"    {_own_stored(deferral)}, launch.capacity, count,")
+        code.line("    partial, launch.resumes, shared);")
 
 
 def sum_blocks(gradient: Operand) -> int:
@@ -172,7 +221,7 @@ def _sum(code: Code, program: Program, gradient: Operand) -> None:
     with _kernel(code, program, SUM, str(SUM_THREADS), f"blockIdx.x / {n_blocks}"):
         code.line(f"__shared__ {C_TYPES[program.dtype]} of_warp[{n_warps}][WARP];")
         code.line(f"sum_vectors<{width}, {n_warps}>(")
-        code.line(f"    partials + member * launch.n_blocks * {width}, launch.n_blocks,")
+        code.line(f"    partials + member * launch.n_partials * {width}, launch.n_partials,")
         code.line(
             f"    blockIdx.x % {n_blocks} * WARP, {array_name(gradient)}.at(member), of_warp);"
         )
@@ -183,7 +232,8 @@ def _finish(code: Code, program: Program, finish: Finish, number: int) -> None:
     n_blocks = "int(launch.finish_blocks)" if stage.is_spread else "1"
     bounds = f"{threads}, 2" if stage.is_spread else str(threads)
     with _kernel(code, program, finish_name(number), bounds, f"blockIdx.x / {n_blocks}"):
-        printer = _start_block(code, program, finish.arrangement, {})
+        printer = Printer(code, program, finish.arrangement, {})
+        _start_block(printer)
         printer.names[BLOCK] = BLOCK.name
         code.line(f"const int {BLOCK.name} = blockIdx.x % {n_blocks};")
         if stage.is_spread:

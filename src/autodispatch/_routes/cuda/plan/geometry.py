@@ -16,6 +16,7 @@ from autodispatch._ir.problem import ITEMSIZE, Problem
 from autodispatch._ir.program import Block, Map, Matrix, Product, Program, Tile, walk
 from autodispatch._ir.routines import n_distinct_products
 from autodispatch._ir.sizes import ceil_div, round_up
+from autodispatch._routes.cuda.plan.deferral import Deferral, deferral_of
 from autodispatch._routes.cuda.plan.rewrite import for_threads
 from autodispatch._routes.cuda.plan.stages import Stage, spreadable_features, stages_of
 from autodispatch._routes.machine import Gpu
@@ -42,6 +43,10 @@ _RESIDENT_THREADS, _MOST_RESIDENT_BLOCKS = 512, 4
 _SHARED_UNIT, _SHARED_RESERVED = 256, 1024
 #: A shorter finish is not worth the launches that spreading it over the grid takes.
 _FEATURES_WORTH_SPREADING = 1 << 15
+#: Nor is a shorter gradient worth the launch that deferring it takes.
+_GRADIENT_WORTH_DEFERRING = 1 << 14
+#: The fewest rows that are worth a gradient of their own, and a launch of their own.
+_ROWS_PER_SPLIT, _ROWS_PER_PASS = 128, 1024
 #: A thread's share of a product, which leaves it under 128 registers: two blocks can be resident.
 _ACCUMULATOR_BYTES = 128
 _PANEL_BYTES, _PANEL_DEPTH = 8192, 64
@@ -246,6 +251,40 @@ def resident_blocks(body: Arrangement, gpu: Gpu) -> int:
     return max(1, min(fitting, body.thread_block.most_resident))
 
 
+class Splits(NamedTuple):
+    """A deferred gradient. Rows are stored `capacity` at a time, and summed in `count` runs."""
+
+    deferral: Deferral
+    count: int
+    capacity: int
+    n_passes: int
+    stored_bytes: int
+
+    def numbers_moved(self, rows: int, gradient_width: int) -> int:
+        """To and from global memory, for one member."""
+        return rows * self.deferral.n_moved + 2 * self.n_passes * self.count * gradient_width
+
+
+def _splits(program: Program, problem: Problem, gpu: Gpu, n_tiles: int, room: int) -> Splits | None:
+    """If deferring fits in `room` bytes, and halves what summing tile by tile would move."""
+    gradient = program.gradient
+    if gradient is None or gradient.width < _GRADIENT_WORTH_DEFERRING:
+        return None
+    if (deferral := deferral_of(program)) is None:
+        return None
+    rows, members, partial_bytes = problem.rows, problem.members, problem.n_bytes(gradient)
+    resident = _RESIDENT_THREADS // _BODY_THREADS * gpu.n_multiprocessors
+    filling = resident // (members * max(1, deferral.n_products))
+    count = max(1, min(filling, rows // _ROWS_PER_SPLIT, room // (4 * partial_bytes)))
+    row_bytes = members * deferral.width * ITEMSIZE[program.dtype]
+    fitting = (room - (count > 1) * count * partial_bytes - ALIGNMENT) // row_bytes
+    if (capacity := rows if fitting >= rows else fitting // _ROWS_PER_PASS * _ROWS_PER_PASS) < 1:
+        return None
+    stored_bytes = round_up(capacity * row_bytes, ALIGNMENT)
+    splits = Splits(deferral, count, capacity, ceil_div(rows, capacity), stored_bytes)
+    return splits if splits.numbers_moved(rows, gradient.width) < n_tiles * gradient.width else None
+
+
 class Grid(NamedTuple):
     """Each member has `n_blocks` blocks, which stride over its `n_tiles` tiles of rows.
 
@@ -258,19 +297,25 @@ class Grid(NamedTuple):
     n_blocks: int
     finish: Finish
     finish_blocks: int
+    splits: Splits | None
 
     @property
     def has_body(self) -> bool:
         return bool(self.program.body)
 
     @property
+    def n_partials(self) -> int:
+        return self.n_blocks if self.splits is None else self.splits.count
+
+    @property
     def has_partials(self) -> bool:
-        """A member's only block adds straight into its gradient."""
-        return self.program.gradient is not None and self.n_blocks > 1
+        """A member's only partial gradient is the gradient itself."""
+        return self.program.gradient is not None and self.n_partials > 1
 
     @property
     def n_launches(self) -> int:
-        return self.has_body + self.has_partials + len(self.finish.stages)
+        on_rows = self.has_body if self.splits is None else 2 * self.splits.n_passes
+        return on_rows + self.has_partials + len(self.finish.stages)
 
 
 def grid_for(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Grid:
@@ -288,9 +333,13 @@ def grid_for(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Grid:
     n_tiles = ceil_div(problem.rows, body.thread_block.rows)
     n_blocks = min(n_tiles, resident_blocks(body, gpu) * gpu.n_multiprocessors // problem.members)
     partial_bytes = 0 if program.gradient is None else problem.n_bytes(program.gradient)
+    room = scratch_bytes - problem.members * body.spilled_bytes
+    if splits := _splits(program, problem, gpu, n_tiles, room):
+        scratch_bytes -= splits.stored_bytes + (splits.count > 1) * splits.count * partial_bytes
+        partial_bytes = 0
     if per_block := partial_bytes + problem.members * body.spilled_bytes:
         n_blocks = min(n_blocks, scratch_bytes // per_block)
-    return Grid(program, body, n_tiles, max(1, n_blocks), finish, finish_blocks)
+    return Grid(program, body, n_tiles, max(1, n_blocks), finish, finish_blocks, splits)
 
 
 @lru_cache(maxsize=512)

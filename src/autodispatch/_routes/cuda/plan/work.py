@@ -20,19 +20,32 @@ def fused_work(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Work:
     rows = tiles * min(thread_block.rows, problem.rows)
     finish_waves = ceil_div(members * grid.finish_blocks, gpu.n_multiprocessors)
     finishes = steps * finish_waves / grid.finish_blocks
-    padded = sum(runs * _padded_size(each, thread_block) for each, runs in walk(program.body))
-    weights = sum(runs * matrix.n_in * matrix.n_out for matrix, runs in body.matrices)
-    partials = 0 if program.gradient is None else grid.n_blocks * problem.n_bytes(program.gradient)
+    splits, gradient_width = grid.splits, program.gradient.width if program.gradient else 0
+    in_body = [
+        pair for pair in walk(program.body) if not (splits and isinstance(pair[0], Accumulate))
+    ]
+    padded = sum(runs * _padded_size(each, thread_block) for each, runs in in_body)
+    matrices = [*body.products, *body.pullbacks] if splits else body.matrices
+    weights = sum(runs * matrix.n_in * matrix.n_out for matrix, runs in matrices)
+    multiply_adds = tiles * thread_block.rows * padded
+    sums = 2 * grid.n_blocks * gradient_width
+    if splits:
+        patches = ceil_div(
+            members * splits.count * splits.deferral.n_products, gpu.n_multiprocessors
+        )
+        run = ceil_div(problem.rows, splits.count)
+        multiply_adds += steps * patches * run * splits.deferral.side**2
+        sums = splits.numbers_moved(problem.rows, gradient_width)
     spills = grid.n_tiles * members * grid.body.spilled_bytes
     work = {
         "call": 1,
         "launches": grid.n_launches * (steps if program.repeats else 1),
         "statements": in_turn * body.statements + steps * finish.statements,
-        "multiply_adds": tiles * thread_block.rows * padded,
+        "multiply_adds": multiply_adds,
         "weights": tiles * weights * itemsize / 4,
         "arithmetic": rows * (body.arithmetic + body.moved) + finishes * finish.arithmetic,
         "functions": rows * body.functions + finishes * finish.functions,
-        "bytes": steps * (members * problem.rows * body.moved * itemsize + 2 * (partials + spills)),
+        "bytes": steps * (members * (problem.rows * body.moved + sums) * itemsize + 2 * spills),
     }
     if program.dtype == "float64":  # One GPU is half as fast in float64, and another 1/64.
         for term in ("multiply_adds", "functions"):

@@ -1,6 +1,6 @@
 """The plans of `cupy-fused`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from autodispatch._ir.problem import Problem
 from autodispatch._ir.sizes import round_up
 from autodispatch._routes.cuda.codegen import source
+from autodispatch._routes.cuda.plan import deferral
 from autodispatch._routes.cuda.plan.geometry import ALIGNMENT, grid_for
 from autodispatch._routes.cuda.runtime import device, faults
 from autodispatch._routes.cuda.runtime.graphs import Graphs
@@ -34,7 +35,8 @@ class Launcher(NamedTuple):
 class Kernels:
     """A problem's kernels on one device, in their order.
 
-    Scratch holds totals, what the finish carries between its stages, spills and partials.
+    Those `on_rows` run once for each pass over some of the rows, and those `afterwards` once.
+    Scratch holds totals, what the finish carries between stages, spills, stored tiles and partials.
     """
 
     def __init__(self, problem: Problem, number: int, scratch_bytes: int) -> None:
@@ -49,36 +51,52 @@ class Kernels:
             kernel = load(text, name, number, shared_bytes)
             return Launcher(kernel, members * per_member, n_threads, shared_bytes)
 
-        self.problem, self.grid = problem, grid
+        self.problem, self.grid, splits = problem, grid, grid.splits
         all_blocks = members * grid.n_blocks
-        self.carried_at = all_blocks * len(program.totals) * _WORD
+        carried_at = all_blocks * len(program.totals) * _WORD
         carried_bytes = members * grid.finish_blocks * grid.finish.n_carried * _WORD
-        self.spills_at = round_up(self.carried_at + carried_bytes, ALIGNMENT)
-        self.partials_at = self.spills_at + all_blocks * grid.body.spilled_bytes
+        spills_at = round_up(carried_at + carried_bytes, ALIGNMENT)
+        stored_at = spills_at + all_blocks * grid.body.spilled_bytes
+        self.scratch_bytes = partials_at = stored_at + (splits.stored_bytes if splits else 0)
         #: Of the kernels' arguments that point into scratch.
-        self.offsets = self.partials_at, 0, self.spills_at, self.carried_at
-        self.scratch_bytes = self.partials_at
-        self.sequence: list[Launcher] = []
+        self.offsets = partials_at, 0, spills_at, carried_at, stored_at
+        self.on_rows: list[Launcher] = []
+        self.afterwards: list[Launcher] = []
         if grid.has_body:
             threads, shared_bytes = grid.body.thread_block.threads, grid.body.shared_bytes
-            self.sequence.append(launcher(source.BODY, grid.n_blocks, threads, shared_bytes))
+            self.on_rows.append(launcher(source.BODY, grid.n_blocks, threads, shared_bytes))
+        if splits:
+            n_blocks = splits.count * splits.deferral.n_patches
+            shared_bytes = splits.deferral.shared_bytes(program.dtype)
+            self.on_rows.append(launcher(source.PATCHES, n_blocks, deferral.THREADS, shared_bytes))
         if grid.has_partials and program.gradient is not None:
-            self.scratch_bytes += grid.n_blocks * problem.n_bytes(program.gradient)
+            self.scratch_bytes += grid.n_partials * problem.n_bytes(program.gradient)
             n_blocks = source.sum_blocks(program.gradient)
-            self.sequence.append(launcher(source.SUM, n_blocks, source.SUM_THREADS, 0))
+            self.afterwards.append(launcher(source.SUM, n_blocks, source.SUM_THREADS, 0))
         finish = grid.finish.arrangement
         for index, stage in enumerate(grid.finish.stages):
             name, n_blocks = source.finish_name(index), grid.finish_blocks if stage.is_spread else 1
-            self.sequence.append(
+            self.afterwards.append(
                 launcher(name, n_blocks, finish.thread_block.threads, finish.shared_bytes)
             )
-        self.whole = self.launch_for(_ALL_ROWS, [], 0)
+        self.is_one_launch = grid.n_launches == 1
+        self.whole = self.passes(_ALL_ROWS, [], 0)
 
-    def launch_for(self, rows: range, windowed: list[int], window_rows: int) -> Array:
-        """The kernels' last argument, a `Launch`."""
+    def passes(self, rows: range, windowed: list[int], window_rows: int) -> list[Array]:
+        """The kernels' last argument, a `Launch`, for each pass that the rows take."""
         problem, grid = self.problem, self.grid
-        fields = [problem.batch_rows, grid.n_blocks, grid.finish_blocks]
-        fields += [rows.start, rows.stop, rows.start > 0]
+        n_rows = max(1, min(rows.stop - rows.start, problem.rows))
+        capacity = grid.splits.capacity if grid.splits else n_rows
+        sizes = problem.batch_rows, grid.n_blocks, grid.n_partials, grid.finish_blocks
+        shapes = self._shapes(rows, windowed, window_rows)
+        return [
+            structure([*sizes, rows.start, rows.stop, at, capacity, rows.start + at > 0, *shapes])
+            for at in range(0, n_rows, capacity)
+        ]
+
+    def _shapes(self, rows: range, windowed: list[int], window_rows: int) -> list[int]:
+        problem = self.problem
+        fields: list[int] = []
         for index, operand in enumerate(problem.task.program.operands):
             slots, n_rows, width = problem.shape(operand)
             fields += [slots, n_rows]
@@ -86,7 +104,7 @@ class Kernels:
                 fields += [window_rows * width * (slots > 1), width, rows.start]
             else:
                 fields += [*problem.strides(operand), 0]
-        return structure(fields)
+        return fields
 
 
 class FusedPlan:
@@ -139,19 +157,24 @@ class FusedPlan:
         addresses: Sequence[int],
         iterations: range,
     ) -> None:
-        manifest, arguments = transfer.manifest, (*addresses, kernels.whole)
+        manifest = transfer.manifest
+
+        def launch(passes: Iterable[Array]) -> None:
+            for each in passes:
+                for launcher in kernels.on_rows:
+                    launcher((*addresses, each))
+            for launcher in kernels.afterwards:
+                launcher((*addresses, kernels.whole[0]))
 
         def launch_all() -> None:
-            for launcher in kernels.sequence:
-                launcher(arguments)
+            launch(kernels.whole)
 
         def launch_by_windows() -> None:
-            body, *rest = kernels.sequence
-            for rows in transfer.windows():
-                launch = kernels.launch_for(rows, manifest.windowed, manifest.window_rows)
-                body((*addresses, launch))
-            for launcher in rest:
-                launcher(arguments)
+            launch(
+                each
+                for rows in transfer.windows()
+                for each in kernels.passes(rows, manifest.windowed, manifest.window_rows)
+            )
 
         def whole_call() -> None:
             transfer.send()
@@ -164,7 +187,7 @@ class FusedPlan:
                     launch_all()
             transfer.fetch()
 
-        is_one_launch = len(kernels.sequence) == 1 and not manifest.size
+        is_one_launch = kernels.is_one_launch and not manifest.size
         if is_one_launch or manifest.windowed or self._frame_words:
             whole_call()
         else:

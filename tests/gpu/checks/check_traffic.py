@@ -1,0 +1,73 @@
+"""Sectors, bank conflicts and barriers, as the stand-in's meter counts them for each launch."""
+
+import cupy as cp
+import pytest
+from cases import normal
+from stand_in import meter
+
+import autodispatch as ad
+from autodispatch._ir.problem import Problem
+from autodispatch._programs.catalogue import squared_error
+from autodispatch._programs.training import Step
+from autodispatch._routes.cuda.plan import geometry
+from autodispatch._routes.cuda.runtime import device
+from autodispatch._routes.machine import Gpu
+
+STRIDED = """
+extern "C" __global__ void strided(float* y, const float* x, int stride) {
+  extern __shared__ float staged[];
+  staged[threadIdx.x] = x[threadIdx.x * stride];
+  __syncthreads();
+  y[threadIdx.x] = staged[threadIdx.x * stride];
+}
+"""
+
+
+def launches(call):
+    call()
+    with meter.launches() as seen:
+        call()
+    print(*seen, sep="\n")
+    return {launch.name: launch for launch in seen}
+
+
+@pytest.mark.parametrize(("stride", "sectors", "conflicts"), [(0, 1, 0), (1, 4, 0), (32, 32, 31)])
+def test_the_meter_on_a_kernel_whose_counts_are_known(stride, sectors, conflicts):
+    kernel, arguments = cp.RawKernel(STRIDED, "strided"), (cp.empty(32, "f"), cp.empty(1024, "f"))
+    seen = launches(lambda: kernel((3,), (32,), (*arguments, stride), shared_mem=4096))["strided"]
+    assert (seen.blocks, seen.barriers, seen.sectors_written, seen.store_conflicts) == (3, 3, 12, 0)
+    assert (seen.sectors_read, seen.load_conflicts) == (3 * sectors, 3 * conflicts)
+
+
+def test_a_wide_step_moves_little_gradient_and_spreads_its_update(fused, monkeypatch):
+    monkeypatch.setattr(device, "limits", lambda _: Gpu(32, 99 << 10))
+    widths, rows, optimizer = [264, 128, 8], 256, ad.Adam()
+    net = ad.mlp(widths, "relu", seed=0)
+    x, y = (cp.asarray(normal(rows, width)) for width in (widths[0], widths[-1]))
+    seen = launches(lambda: net.step(x, y, optimizer))
+    gradient, stored = net.params.nbytes, 4 * rows * (sum(widths[:-1]) + sum(widths[1:]))
+    written = meter.SECTOR_BYTES * seen["fused_body"].sectors_written
+    assert stored <= written < 1.01 * stored
+    moved = written + seen["fused_patches"].bytes_moved + seen["fused_sum"].bytes_moved
+    task = Step(squared_error(net._net.structure))
+    splits = geometry.grid_for(Problem(task, rows), device.limits(0), 1 << 27).splits
+    assert moved <= 4 * (x.nbytes + y.nbytes + stored + (1 + splits.count) * gradient)
+    assert moved == pytest.approx(4 * splits.numbers_moved(rows, net.params.size), rel=0.15)
+    assert seen["fused_patches"].load_conflicts == seen["fused_patches"].store_conflicts == 0
+    update = max((seen[name] for name in seen if "finish" in name), key=lambda s: s.sectors_written)
+    assert update.blocks == 2 * 32 and len(seen) == 7
+
+
+@pytest.mark.parametrize("rows", [32, 128])
+def test_full_tiles_load_without_conflicts_and_move_whole_sectors(fused, monkeypatch, rows):
+    widths = [32, 32, 32] if rows == 128 else [32, 32, 64, 64, 128, 96]
+    monkeypatch.setattr(
+        geometry, "_fitted", lambda program, *_: geometry.arrange_body(program, rows)
+    )
+    net = ad.mlp(widths, "relu", seed=0)
+    x = cp.asarray(normal(rows, 32))
+    forward = launches(lambda: net(x))["fused_body"]
+    y = net(x)
+    assert forward.sectors_written * meter.SECTOR_BYTES == y.nbytes
+    assert forward.load_conflicts == 0
+    assert launches(lambda: net.value_and_grad(x, y))["fused_body"].load_conflicts == 0

@@ -103,6 +103,10 @@ def test_kernels_in_shuffled_order_under_a_sanitizer(sanitizer):
     assert_passes([sanitizer, "--shuffle", "2"], CHECKS / "check_kernels.py")
 
 
+def test_sectors_and_bank_conflicts():
+    assert_passes(["--meter"], CHECKS / "check_traffic.py")
+
+
 FORWARD = """
 import autodispatch as ad, numpy as np
 with ad.use("cupy-fused"):
@@ -114,8 +118,8 @@ Access.races = lambda self, other: False
 """
 ONE_ROW_TOO_MANY = """
 from autodispatch._routes.cuda.codegen import source
-library = source._library()
-source._library = lambda: library.replace("i < n_rows * WIDTH", "i < ROWS * WIDTH")
+library = source._library("thread_block")
+source._library = lambda name: library.replace("i < n_rows * WIDTH", "i < ROWS * WIDTH")
 import cupy as cp, autodispatch as ad
 from autodispatch._routes.registry import ROUTES
 ROUTES["cupy-fused"]._agrees_on.add(0)

@@ -2,7 +2,7 @@
 
 import pytest
 from burgers_job import gradient_problem
-from cuda_stand_in.stand_in import nvrtc
+from cuda_stand_in.stand_in import nvrtc, sass
 
 from autodispatch._ir.problem import Problem
 from autodispatch._programs.catalogue import squared_error
@@ -68,6 +68,37 @@ def test_fused_kernels(problem, architecture):
     for name, used in kernels.items():
         assert used.shared_bytes + dynamic.get(name, 0) <= limit
         assert used.spill_store_bytes <= SPILL_BYTES and used.stack_bytes <= SPILL_BYTES, name
+
+
+def step(widths, rows, members=1):
+    return Problem(Step(squared_error(Structure.mlp(widths, "relu", "float32"))), rows, members)
+
+
+def test_the_loop_of_a_deferred_gradient_is_mostly_multiply_adds():
+    grid = grid_for(FAMILIES["wide_step"], Gpu(132, 227 << 10), 1 << 27)
+    loops = sass.inner_loops(source.module_source(grid), "sm_90")
+    for name in (source.BODY, source.PATCHES):
+        shares = [loop["FFMA"] / loop.total() for loop in loops[name] if loop["FFMA"] >= 64]
+        print(name, shares)
+        assert shares and min(shares) >= 0.6
+
+
+def test_a_wide_gradient_moves_a_few_times_what_it_must():
+    """checks/check_traffic.py holds the kernels to this count."""
+    problem = step([784, 256, 256, 10], 2048)
+    grid = grid_for(problem, Gpu(132, 227 << 10), 1 << 27)
+    splits, gradient = grid.splits, grid.program.gradient.width
+    needed = 2048 * (784 + 10 + splits.deferral.width) + (1 + splits.n_runs) * gradient
+    assert splits.numbers_moved(2048, gradient) <= 4 * needed
+    assert (grid.body.thread_block.rows, grid.finish_blocks) == (16, 264)
+
+
+def test_launches_grow_with_neither_depth_nor_members():
+    gpu, shapes = Gpu(132, 227 << 10), [(3, 1), (12, 1), (3, 4)]
+    grids = (
+        grid_for(step([256] * depth, 1024, members), gpu, 1 << 27) for depth, members in shapes
+    )
+    assert [grid.n_launches for grid in grids] == [7, 7, 6]  # Four members need no splits.
 
 
 def test_a_kernel_with_routines_and_spilled_tiles():

@@ -29,14 +29,19 @@ class Resources:
 def resources(source: str, arch: str, options: Sequence[str] = ()) -> dict[str, Resources]:
     """Compile for `arch`, such as "sm_86", and return each kernel's resources by its name."""
     # ptxas prints nothing for source that NVRTC finds in its own cache.
-    log = _compile(
+    log, _ = _compile(
         source, [*RAW_KERNEL_OPTIONS, *options, f"-arch={arch}", "--no-cache", "-Xptxas=-v"]
     )
     _, *parts = re.split(r"Compiling entry function '(\w+)'", log)
     return {name: _parse(report) for name, report in zip(parts[::2], parts[1::2], strict=True)}
 
 
-def _compile(source: str, options: Sequence[str]) -> str:
+def cubin(source: str, arch: str) -> bytes:
+    return _compile(source, [*RAW_KERNEL_OPTIONS, f"-arch={arch}"])[1]
+
+
+def _compile(source: str, options: Sequence[str]) -> tuple[str, bytes]:
+    """Return the log and the machine code."""
     from cuda.bindings import nvrtc
 
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
@@ -46,12 +51,15 @@ def _compile(source: str, options: Sequence[str]) -> str:
         _, log_bytes = nvrtc.nvrtcGetProgramLogSize(program)
         buffer = bytearray(log_bytes)
         nvrtc.nvrtcGetProgramLog(program, buffer)
+        code = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1] or 0)
+        if code:
+            nvrtc.nvrtcGetCUBIN(program, code)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     log = buffer.rstrip(b"\0").decode()
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise CompileError(log or status.name)
-    return log
+    return log, bytes(code)
 
 
 def _parse(report: str) -> Resources:

@@ -38,6 +38,8 @@ def test_a_training_step_on_each_size_of_block(fused, monkeypatch, rows_per_bloc
     widths = [5, 50, 6] if rows_per_block == 128 else [6, 70, 133, 3]
     net = randomised(ad.mlp(widths, "silu" if rows_per_block == 4 else "relu", seed=0))
     rows = filling(rows_per_block)
+    if rows_per_block < 32:  # One tile fewer, or on the stand-in they would fill the next size too.
+        rows -= rows_per_block
     loss = supervised(chain_graph(net._net.structure), LOSSES["cross_entropy"], labels=True)
     task = Step(Criterion((Term(loss, (0,)),), loss.parts, penalised="weights"), SGD)
     grid = geometry.grid_for(Problem(task, rows), device.describe().gpu, 1 << 30)
@@ -89,7 +91,8 @@ def deferred(fused, monkeypatch):
     monkeypatch.setattr(geometry, "_ROWS_PER_SPLIT", 8)
     monkeypatch.setattr(geometry, "_ROWS_PER_PASS", 32)
     monkeypatch.setattr(geometry.Splits, "numbers_moved", lambda *_: 0)
-    monkeypatch.setattr(device, "limits", lambda _, gpu=device.limits(0): Gpu(20, gpu.shared_bytes))
+    gpu = Gpu(20, device.limits(0).shared_bytes)
+    monkeypatch.setattr(device, "limits", lambda _: gpu)
     monkeypatch.setattr(runtime, "grid_for", noted)
     return grids
 
@@ -100,7 +103,7 @@ def test_a_deferred_gradient_in_ragged_patches_for_each_member(deferred):
     for net, gradient in zip(nets, ad.Ensemble(nets).value_and_grad(x, y)[1], strict=True):
         assert_close(gradient, oracle.Net(net).value_and_grad(x, y)[1], "float32")
     splits = deferred[-1].splits
-    assert splits.deferral.side == 128 and splits.count > 1
+    assert splits.deferral.side == 128 and splits.n_runs > 1
 
 
 def test_a_deferred_gradient_of_more_rows_than_the_workspace_holds(deferred, workspace):
@@ -171,7 +174,5 @@ def test_every_formula_is_evaluated_before_any_target_changes(gpu_route):
 def test_routines_on_tiles_that_are_spilled(fused, monkeypatch, rows):
     monkeypatch.setattr(geometry, "_shared_budget", lambda rows, gpu: 512 * rows)
     grid = geometry.grid_for(gradient_problem(6, 6, rows=rows), device.describe().gpu, 1 << 30)
-    assert grid.body.spilled_bytes and "noinline" in module_source(
-        grid.program, grid.body, grid.finish
-    )
+    assert grid.body.spilled_bytes and "noinline" in module_source(grid)
     assert_right_gradient([2, *[6] * 6, 1], rows, "float32")

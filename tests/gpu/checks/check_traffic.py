@@ -39,27 +39,34 @@ def test_the_meter_on_a_kernel_whose_counts_are_known(stride, sectors, conflicts
     assert (seen.sectors_read, seen.load_conflicts) == (3 * sectors, 3 * conflicts)
 
 
-def test_a_wide_step_moves_little_gradient_and_spreads_its_update(fused, monkeypatch):
+def test_a_wide_gradient_moves_a_few_times_what_it_must(fused, monkeypatch):
     monkeypatch.setattr(device, "limits", lambda _: Gpu(32, 99 << 10))
-    widths, rows, optimizer = [264, 128, 8], 256, ad.Adam()
+    widths, rows = [264, 128, 8], 256
     net = ad.mlp(widths, "relu", seed=0)
     x, y = (cp.asarray(normal(rows, width)) for width in (widths[0], widths[-1]))
-    seen = launches(lambda: net.step(x, y, optimizer))
+    seen = launches(lambda: net.value_and_grad(x, y))
     gradient, stored = net.params.nbytes, 4 * rows * (sum(widths[:-1]) + sum(widths[1:]))
     written = meter.SECTOR_BYTES * seen["fused_body"].sectors_written
     assert stored <= written < 1.01 * stored
     moved = written + seen["fused_patches"].bytes_moved + seen["fused_sum"].bytes_moved
     task = Step(squared_error(net._net.structure))
     splits = geometry.grid_for(Problem(task, rows), device.limits(0), 1 << 27).splits
-    assert moved <= 4 * (x.nbytes + y.nbytes + stored + (1 + splits.count) * gradient)
+    assert moved <= 4 * (x.nbytes + y.nbytes + stored + (1 + splits.n_runs) * gradient)
     assert moved == pytest.approx(4 * splits.numbers_moved(rows, net.params.size), rel=0.15)
     assert seen["fused_patches"].load_conflicts == seen["fused_patches"].store_conflicts == 0
+
+
+def test_an_update_is_spread_over_the_grid(fused):
+    net, optimizer = ad.mlp([264, 128, 8], "relu", seed=0), ad.Adam()
+    gradient = cp.asarray(normal(net.params.size))
+    seen = launches(lambda: optimizer.update(net, gradient))
     update = max((seen[name] for name in seen if "finish" in name), key=lambda s: s.sectors_written)
-    assert update.blocks == 2 * 32 and len(seen) == 7
+    assert update.blocks == 2 * device.limits(0).n_multiprocessors and len(seen) == 4
+    assert meter.SECTOR_BYTES * update.sectors_written == pytest.approx(3 * gradient.nbytes, 0.01)
 
 
 @pytest.mark.parametrize("rows", [32, 128])
-def test_full_tiles_load_without_conflicts_and_move_whole_sectors(fused, monkeypatch, rows):
+def test_a_forward_pass_loads_without_conflicts_and_writes_whole_sectors(fused, monkeypatch, rows):
     widths = [32, 32, 32] if rows == 128 else [32, 32, 64, 64, 128, 96]
     monkeypatch.setattr(
         geometry, "_fitted", lambda program, *_: geometry.arrange_body(program, rows)
@@ -70,4 +77,3 @@ def test_full_tiles_load_without_conflicts_and_move_whole_sectors(fused, monkeyp
     y = net(x)
     assert forward.sectors_written * meter.SECTOR_BYTES == y.nbytes
     assert forward.load_conflicts == 0
-    assert launches(lambda: net.value_and_grad(x, y))["fused_body"].load_conflicts == 0

@@ -252,17 +252,17 @@ def resident_blocks(body: Arrangement, gpu: Gpu) -> int:
 
 
 class Splits(NamedTuple):
-    """A deferred gradient. Rows are stored `capacity` at a time, and summed in `count` runs."""
+    """A deferred gradient. Rows are stored `capacity` at a time, and summed in `n_runs` runs."""
 
     deferral: Deferral
-    count: int
+    n_runs: int
     capacity: int
     n_passes: int
     stored_bytes: int
 
     def numbers_moved(self, rows: int, gradient_width: int) -> int:
         """To and from global memory, for one member."""
-        return rows * self.deferral.n_moved + 2 * self.n_passes * self.count * gradient_width
+        return rows * self.deferral.n_moved + 2 * self.n_passes * self.n_runs * gradient_width
 
 
 def _splits(program: Program, problem: Problem, gpu: Gpu, n_tiles: int, room: int) -> Splits | None:
@@ -305,7 +305,7 @@ class Grid(NamedTuple):
 
     @property
     def n_partials(self) -> int:
-        return self.n_blocks if self.splits is None else self.splits.count
+        return self.n_blocks if self.splits is None else self.splits.n_runs
 
     @property
     def has_partials(self) -> bool:
@@ -335,7 +335,7 @@ def grid_for(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Grid:
     partial_bytes = 0 if program.gradient is None else problem.n_bytes(program.gradient)
     room = scratch_bytes - problem.members * body.spilled_bytes
     if splits := _splits(program, problem, gpu, n_tiles, room):
-        scratch_bytes -= splits.stored_bytes + (splits.count > 1) * splits.count * partial_bytes
+        scratch_bytes -= splits.stored_bytes + (splits.n_runs > 1) * splits.n_runs * partial_bytes
         partial_bytes = 0
     if per_block := partial_bytes + problem.members * body.spilled_bytes:
         n_blocks = min(n_blocks, scratch_bytes // per_block)

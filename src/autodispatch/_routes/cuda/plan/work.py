@@ -31,9 +31,9 @@ def fused_work(problem: Problem, gpu: Gpu, scratch_bytes: int) -> Work:
     sums = 2 * grid.n_blocks * gradient_width
     if splits:
         patches = ceil_div(
-            members * splits.count * splits.deferral.n_products, gpu.n_multiprocessors
+            members * splits.n_runs * splits.deferral.n_products, gpu.n_multiprocessors
         )
-        run = ceil_div(problem.rows, splits.count)
+        run = ceil_div(problem.rows, splits.n_runs)
         multiply_adds += steps * patches * run * splits.deferral.side**2
         sums = splits.numbers_moved(problem.rows, gradient_width)
     spills = grid.n_tiles * members * grid.body.spilled_bytes

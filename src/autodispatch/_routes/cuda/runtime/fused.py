@@ -66,7 +66,7 @@ class Kernels:
             threads, shared_bytes = grid.body.thread_block.threads, grid.body.shared_bytes
             self.on_rows.append(launcher(source.BODY, grid.n_blocks, threads, shared_bytes))
         if splits:
-            n_blocks = splits.count * splits.deferral.n_patches
+            n_blocks = splits.n_runs * splits.deferral.n_patches
             shared_bytes = splits.deferral.shared_bytes(program.dtype)
             self.on_rows.append(launcher(source.PATCHES, n_blocks, deferral.THREADS, shared_bytes))
         if grid.has_partials and program.gradient is not None:

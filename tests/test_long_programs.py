@@ -65,7 +65,8 @@ def test_spills_and_partial_gradients_stay_within_the_scratch_memory(scratch_byt
     grid = grid_for(problem, gpu, scratch_bytes)
     partial_bytes = grid.has_partials * problem.n_bytes(grid.program.gradient)
     assert grid.body.shared_bytes <= gpu.shared_bytes
-    assert 0 < grid.n_blocks * (grid.body.spilled_bytes + partial_bytes) <= scratch_bytes
+    sums_bytes = grid.n_partials * partial_bytes + (grid.splits.stored_bytes if grid.splits else 0)
+    assert 0 < grid.n_blocks * grid.body.spilled_bytes + sums_bytes <= scratch_bytes
 
 
 def test_with_no_room_to_spill_it_is_declined():

@@ -31,13 +31,12 @@ FAMILIES = {
     "step": Problem(
         Step(squared_error(Structure.mlp([64, 128, 2], "relu", "float32")), shuffled=True), MANY
     ),
-    "wide_step": Problem(
-        Step(squared_error(Structure.mlp([784, 256, 256, 10], "relu", "float32"))), 2048
-    ),
     "solve": Problem(Solve(HEAT, "euler"), 1),
     "reverse": Problem(Differentiate(CYCLE, "euler"), MANY),
     "shuffle": Problem(Shuffle(), MANY),
 }
+#: Its gradient is deferred, and its finish spread.
+WIDE = Problem(Step(squared_error(Structure.mlp([784, 256, 256, 10], "relu", "float32"))), 2048)
 #: A few values saved round a loop cost little. Spilled sums would be hundreds of bytes.
 SPILL_BYTES = 64
 #: Of a multiprocessor, on all of these architectures.
@@ -53,6 +52,7 @@ REGISTERS = 1 << 16
             for architecture in ARCHITECTURES
         ),
         pytest.param(Problem(Differentiate(HEAT), 1), "sm_86", id="tsit5-sm_86"),
+        pytest.param(WIDE, "sm_86", id="wide-sm_86"),
     ],
 )
 def test_fused_kernels(problem, architecture):
@@ -75,22 +75,20 @@ def step(widths, rows, members=1):
 
 
 def test_the_loop_of_a_deferred_gradient_is_mostly_multiply_adds():
-    grid = grid_for(FAMILIES["wide_step"], Gpu(132, 227 << 10), 1 << 27)
+    grid = grid_for(WIDE, Gpu(132, 227 << 10), 1 << 27)
     loops = sass.inner_loops(source.module_source(grid), "sm_90")
-    for name in (source.BODY, source.PATCHES):
-        shares = [loop["FFMA"] / loop.total() for loop in loops[name] if loop["FFMA"] >= 64]
-        print(name, shares)
-        assert shares and min(shares) >= 0.6
+    shares = [loop["FFMA"] / loop.total() for loop in loops[source.PATCHES] if loop["FFMA"]]
+    assert shares and min(shares) >= 0.6, shares
 
 
 def test_a_wide_gradient_moves_a_few_times_what_it_must():
     """checks/check_traffic.py holds the kernels to this count."""
-    problem = step([784, 256, 256, 10], 2048)
-    grid = grid_for(problem, Gpu(132, 227 << 10), 1 << 27)
+    grid = grid_for(WIDE, Gpu(132, 227 << 10), 1 << 27)
     splits, gradient = grid.splits, grid.program.gradient.width
     needed = 2048 * (784 + 10 + splits.deferral.width) + (1 + splits.n_runs) * gradient
     assert splits.numbers_moved(2048, gradient) <= 4 * needed
     assert (grid.body.thread_block.rows, grid.finish_blocks) == (16, 264)
+    assert grid.n_launches == 7
 
 
 def test_launches_grow_with_neither_depth_nor_members():

@@ -1,6 +1,7 @@
 """Tests that take the `route` fixture run on each route that `--routes` names."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ HOME = Path(__file__).parent.parent / ".test-home"
 os.environ["AUTODISPATCH_HOME"] = os.environ.get("AUTODISPATCH_TEST_HOME") or str(HOME)
 for variable in ("AUTODISPATCH_PROFILE", "AUTODISPATCH_USE"):
     os.environ.pop(variable, None)
+# A run that was started in the background ignores Ctrl-C, and so would its children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import autodispatch as ad  # noqa: E402
 

@@ -140,15 +140,6 @@ def endless_gradient(net):
     ad.Ensemble([ad.mlp([1, 500, 1], "tanh")] * 3000).value_and_grad(x, x)
 
 
-@pytest.fixture
-def ctrl_c():
-    """A process that was started in the background ignores SIGINT."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
-@pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize("route_name", ["numba-threads", "numpy"])
 @pytest.mark.parametrize("call", [endless_fit, endless_solve, endless_gradient])
 def test_ctrl_c_stops_any_long_call(call, route_name, monkeypatch):

@@ -74,6 +74,17 @@ def step(widths, rows, members=1):
     return Problem(Step(squared_error(Structure.mlp(widths, "relu", "float32"))), rows, members)
 
 
+@pytest.mark.parametrize("width", [32, 64, 128])
+def test_inner_product_loops_are_mostly_multiply_adds_and_spill_nothing(width):
+    """Loops of fewer than 64 take only the rows that a ragged tile has left over."""
+    text = source.module_source(grid_for(step([width] * 3, MANY), Gpu(132, 227 << 10), 1 << 27))
+    loops = [loop for kernel in sass.inner_loops(text, "sm_90").values() for loop in kernel]
+    products = [loop for loop in loops if loop["FFMA"] >= 64 and not loop["MUFU"]]
+    shares = [loop["FFMA"] / loop.total() for loop in products]
+    assert len(shares) >= 4 and min(shares) >= 0.6, shares
+    assert not any(each.spill_store_bytes for each in nvrtc.resources(text, "sm_90").values())
+
+
 def test_the_loop_of_a_deferred_gradient_is_mostly_multiply_adds():
     grid = grid_for(WIDE, Gpu(132, 227 << 10), 1 << 27)
     loops = sass.inner_loops(source.module_source(grid), "sm_90")

@@ -73,6 +73,17 @@ INLINE T across_lanes(T value, Op op) {
   return value;
 }
 
+// threadIdx.x, read afresh. Otherwise the compiler works out every product's addresses before the
+// outermost loop, and spills registers to keep them all.
+INLINE unsigned fresh_thread_index() {
+  unsigned index = threadIdx.x;
+#ifdef __CUDACC_VER_MAJOR__  // Only NVIDIA's compiler reads PTX.
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+#endif
+  return index;
+}
+
 // Term k of sum n, in a matrix of K by N, or of N by K if TRANSPOSED.
 template <int K, int N, bool TRANSPOSED, class T>
 INLINE T weight(const T* w, int k, int n) {
@@ -185,20 +196,21 @@ struct ThreadBlock {
   // It begins with a barrier.
   template <int K, int N, bool TRANSPOSED, int LANES, int DEPTH, class Source, class T, class F>
   INLINE void staged_product(Source source, const T* w, F epilogue) const {
+    const unsigned thread = fresh_thread_index();
     constexpr int WIDTH = QUAD * LANES, LOADS = ceil_div(DEPTH * WIDTH, THREADS);
     constexpr int ROW_LANES = THREADS / LANES < ROWS ? THREADS / LANES : ROWS;
     constexpr int HEIGHT = ROWS / ROW_LANES;
     const Tile<T, WIDTH + QUAD> panel{shared + PANEL_OFFSET};
     // A warp is at most 8 quads across, so that it reads a line of the panel in one access.
     constexpr int ACROSS = LANES < 8 ? LANES : 8, DOWN = THREADS / LANES;
-    const int row = threadIdx.x / ACROSS % DOWN;
-    const int column = (threadIdx.x / (ACROSS * DOWN) * ACROSS + threadIdx.x % ACROSS) * QUAD;
+    const int row = thread / ACROSS % DOWN;
+    const int column = (thread / (ACROSS * DOWN) * ACROSS + thread % ACROSS) * QUAD;
 
     // Neighbouring threads load weights that are neighbours in global memory.
     auto each_load = [&](auto f) {
 #pragma unroll
       for (int i = 0; i < LOADS; ++i) {
-        const unsigned at = threadIdx.x + i * THREADS;
+        const unsigned at = thread + i * THREADS;
         if ((i + 1) * THREADS > DEPTH * WIDTH && at >= DEPTH * WIDTH) break;
         TRANSPOSED ? f(i, at % DEPTH, at / DEPTH) : f(i, at / WIDTH, at % WIDTH);
       }
@@ -273,6 +285,7 @@ struct ThreadBlock {
   INLINE void sum_rows(Delta delta, T* gradient) const {
     for (int n = threadIdx.x; n < N; n += THREADS) {
       T sum = 0;
+#pragma unroll (ROWS <= QUAD ? 1 : 8)
       for (int r = 0; r < n_rows; ++r) sum += delta(r, n);
       gradient[n] += sum;
     }
@@ -283,15 +296,20 @@ struct ThreadBlock {
   // Its columns are interleaved with its neighbours', which coalesces the gradient.
   template <int K, int N, bool BIAS, int HEIGHT, int LANES, class Source, class Delta, class T>
   INLINE void accumulate(Source source, Delta delta, T* gradient) const {
+    // With few rows or tall cells, NVRTC 12.9 spills more with a fresh index than without.
+    const unsigned thread = ROWS <= QUAD || HEIGHT > QUAD ? threadIdx.x : fresh_thread_index();
     constexpr int COLUMNS = ceil_div(N, QUAD), CELLS = ceil_div(K, HEIGHT) * COLUMNS;
-    const int lane = threadIdx.x % LANES;
+    // A lane takes TRIP rows at once, in runs so long that the lanes' rows lie in different banks.
+    constexpr int TRIP = ROWS <= QUAD ? 1 : 64 / (HEIGHT * sizeof(T));
+    constexpr int RUN = ceil_div(8, LANES) < TRIP ? ceil_div(8, LANES) : TRIP;
+    const int lane = thread % LANES, whole = n_rows / (TRIP * LANES) * (TRIP * LANES);
+    if constexpr (BIAS) sum_rows<N>(delta, gradient + K * N);
 #pragma unroll 1
     for (int first = 0; first < CELLS; first += THREADS / LANES) {
-      const unsigned cell = first + threadIdx.x / LANES;
+      const unsigned cell = first + thread / LANES;
       const int k0 = cell / COLUMNS * HEIGHT, n0 = cell % COLUMNS;
-      T sums[HEIGHT + BIAS][QUAD] = {};
-#pragma unroll 2
-      for (int r = lane; cell < CELLS && r < n_rows; r += LANES) {
+      T sums[HEIGHT][QUAD] = {};
+      auto add_row = [&](int r) {
         Quad<T> a[HEIGHT / QUAD];
 #pragma unroll
         for (int q = 0; q < HEIGHT / QUAD; ++q) {
@@ -299,20 +317,27 @@ struct ThreadBlock {
         }
 #pragma unroll
         for (int j = 0; j < QUAD; ++j) {
-          const T d = delta(r, smaller(n0 + j * COLUMNS, N - 1));
+          const T d = delta(r, N % QUAD ? smaller(n0 + j * COLUMNS, N - 1) : n0 + j * COLUMNS);
 #pragma unroll
           for (int i = 0; i < HEIGHT; ++i) sums[i][j] += a[i / QUAD].at[i % QUAD] * d;
-          if constexpr (BIAS) sums[HEIGHT][j] += d;
         }
+      };
+      if (cell < CELLS) {
+#pragma unroll 1
+        for (int r = lane * RUN; r < whole; r += TRIP * LANES) {
+#pragma unroll
+          for (int i = 0; i < TRIP; ++i) add_row(r + i / RUN * RUN * LANES + i % RUN);
+        }
+#pragma unroll 1
+        for (int r = whole + lane; r < n_rows; r += LANES) add_row(r);
       }
       auto each_sum = [&](auto f) {
 #pragma unroll
-        for (int i = 0; i < HEIGHT + BIAS; ++i) {
-          const bool is_bias = i == HEIGHT, is_own = lane == 0 && (is_bias ? k0 == 0 : k0 + i < K);
+        for (int i = 0; i < HEIGHT; ++i) {
 #pragma unroll
           for (int j = 0; j < QUAD; ++j) {
             const int n = n0 + j * COLUMNS;
-            f(sums[i][j], (is_bias ? K : k0 + i) * N + n, is_own && n < N);
+            f(sums[i][j], (k0 + i) * N + n, lane == 0 && k0 + i < K && n < N);
           }
         }
       };

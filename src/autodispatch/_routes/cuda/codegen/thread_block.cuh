@@ -110,6 +110,8 @@ struct ThreadBlock {
   // Neighbouring threads take neighbouring features, which coalesces global memory.
   template <int WIDTH, class F>
   INLINE void each(F f) const {
+    // Unrolling a loop of a turn or two gains nothing, and costs registers.
+#pragma unroll(ROWS * WIDTH <= 2 * THREADS ? 1 : 4)
     for (int i = threadIdx.x; i < n_rows * WIDTH; i += THREADS) {
       ROWS == 1 ? f(0, i) : f(unsigned(i) / WIDTH, unsigned(i) % WIDTH);
     }

@@ -164,6 +164,7 @@ def test_repeated_steps_refuse_what_a_first_one_would(net):
     assert np.array_equal(net.params, before[0]) and pickle.dumps(optimizer) == before[1]
 
 
+@pytest.mark.filterwarnings("ignore:all members", "ignore:training turned non-finite")
 def test_repeated_steps_of_an_ensemble_freeze_the_member_that_diverges(net):
     ensemble, optimizer, solo, alone = ad.Ensemble([net] * 2), ad.Adam(), net.copy(), ad.Adam()
     x, y = np.stack([X, X]), np.stack([Y, Y])

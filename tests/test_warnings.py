@@ -57,7 +57,7 @@ def test_a_member_that_update_freezes():
 def test_a_blend_of_different_constants(layers):
     target, alike, source = (ad.Chain(*layers(a)) for a in (0.1, 0.1, 0.2))
     target.blend(alike, 0.5)
-    with one_warning("different Scale layers or slopes"):
+    with one_warning("different Scale layers or other constants"):
         target.blend(source, 0.5)
         target.blend(source, 1)
     np.testing.assert_array_equal(target.params, source.params)

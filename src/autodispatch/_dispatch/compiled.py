@@ -80,7 +80,7 @@ class Compiled(Cache, ABC):
 
     def __init__(self) -> None:
         super().__init__()
-        self.clear()
+        self._leave_native()
 
     @abstractmethod
     def convert(self, *arguments: Any, **_: Any) -> tuple[Any, ...]:
@@ -103,6 +103,10 @@ class Compiled(Cache, ABC):
 
     def clear(self) -> None:
         super().clear()
+        if (self.call, self._converted) != (self._in_python, self._run):
+            self._leave_native()
+
+    def _leave_native(self) -> None:
         self._signatures: tuple[Words, ...] = ()
         self.call: Callable[..., Any] = self._in_python
         self._converted: Callable[..., Any] = self._run

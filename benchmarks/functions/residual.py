@@ -30,6 +30,7 @@ def ours(n_in, width, n_blocks, rows, batch, epochs):
     net.weights = [first, *(pair for pairs in blocks for pair in pairs), last]
     x, y = normal(1, rows, n_in), normal(2, rows)
 
+    @ad.function(output=2, target=1)  # Traced once, as JAX's is.
     def loss(output, target):
         return likelihood(np, *output, target[0])
 

@@ -23,6 +23,6 @@ def doubt_clones(net: Net, optimizer: Any, arguments: tuple[Any, ...]) -> None:
 
 
 def _all_alike(array: Array) -> bool:
-    # NaN, which a masked target may be, counts as like NaN.
-    first = array[0]
-    return all(((each == first) | (np.isnan(each) & np.isnan(first))).all() for each in array[1:])
+    # By their bytes, so that NaN, which a masked target may be, is like NaN.
+    first = array[0].tobytes()
+    return all(each.tobytes() == first for each in array[1:])
